@@ -1,0 +1,2 @@
+# Dynamic Tanh in place of every norm (Zhu et al., 2025).
+model: {norm: dyt}

@@ -1,0 +1,108 @@
+"""What all families share: the design, stamped weights, and the parts of timm's contract that follow."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar
+
+from timm.layers import get_device_dtype
+from timm.models import checkpoint
+from torch import Tensor, nn
+
+from . import stamp
+from .design import Design, Family
+from .options import canonical_arguments
+
+Part = TypeVar("Part", bound=nn.Module)
+
+
+class ZooModel(nn.Module):
+    family: ClassVar[Family]
+    first_conv: ClassVar[str]
+    twin_keys: ClassVar[
+        tuple[tuple[str, str], ...]
+    ]  # regular expressions that turn the twin's keys into ours
+
+    def __init__(self, design: Design, in_chans: int, num_classes: int) -> None:
+        super().__init__()
+        self.design = design
+        self.in_chans = in_chans
+        self.num_classes = num_classes
+        self.grad_checkpointing = False
+        self.transfer = False  # lets the next load take whatever fits
+
+    @property
+    def _model_args(self) -> dict[str, Any]:
+        """Where timm records the arguments that it saves in config.json."""
+        return vars(self).get("_saved_arguments", {})
+
+    @_model_args.setter
+    def _model_args(self, arguments: Mapping[str, Any]) -> None:
+        self._saved_arguments = canonical_arguments({k: v for k, v in arguments.items() if k != "transfer"})
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        self.grad_checkpointing = enable
+
+    def no_weight_decay(self) -> set[str]:
+        return set()
+
+    def run_block(self, block: nn.Module, *inputs: Tensor | None) -> Tensor:
+        return checkpoint(block, *inputs) if self.grad_checkpointing else block(*inputs)
+
+    def adopt(self, part: Part) -> Part:
+        """A new part, moved to this model's device, dtype and mode."""
+        return part.to(**get_device_dtype(self)).train(self.training)
+
+    def stamp(self) -> dict[str, Any]:
+        return self.design.function_options()
+
+    def get_extra_state(self) -> Tensor:
+        return stamp.encode(self.stamp())
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Nothing to restore: `_load_from_state_dict` has compared the stamp."""
+
+    def head_prefixes(self, weights: Mapping[str, Tensor]) -> tuple[str, ...]:
+        """The keys that a loose load may leave out."""
+        return ("head.",)
+
+    def rename_twin_keys(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if stamp.STAMP_KEY in weights:
+            return dict(weights)
+        renamed = {}
+        for key, tensor in weights.items():
+            for pattern, replacement in self.twin_keys:
+                key = re.sub(pattern, replacement, key)
+            renamed[key] = tensor
+        return renamed
+
+    def adapt_pretrained(self, weights: dict[str, Any]) -> dict[str, Tensor]:
+        """Fits pretrained weights to this model's input size, before timm adapts channels and head."""
+        return self.rename_twin_keys(weights)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # Every route ends here, and before any child has been loaded, so a refusal changes nothing.
+        keys = [key for key in state_dict if key.startswith(prefix)]
+        weights = self.rename_twin_keys({key.removeprefix(prefix): state_dict[key] for key in keys})
+        if strangers := [key for key, value in weights.items() if not isinstance(value, Tensor)]:
+            raise stamp.WeightsMismatchError(
+                f"This is not a state dict: its entry {strangers[0]!r} is no tensor. "
+                "Pass the part of the checkpoint that holds the weights."
+            )
+        if stamp.STAMP_KEY in weights:
+            saved_stamp = stamp.decode(weights.pop(stamp.STAMP_KEY))
+        else:
+            saved_stamp = stamp.twin_stamp(self.design, self.family.defaults.get("placement", "pre"))
+        own = self.state_dict()
+        own_stamp = own.pop(stamp.STAMP_KEY)
+        weights = stamp.reconcile(
+            weights, saved_stamp, own, self.stamp(), self.head_prefixes(weights), self.transfer
+        )
+        self.transfer = False
+
+        for key in keys:
+            del state_dict[key]
+        state_dict.update({prefix + key: value for key, value in weights.items()})
+        state_dict[prefix + stamp.STAMP_KEY] = own_stamp
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

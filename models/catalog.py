@@ -1,0 +1,140 @@
+"""Registers models in timm, and checks the arguments that `timm.create_model` hands over."""
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import timm.models
+import torch
+from timm.models import PretrainedCfg, build_model_with_cfg, generate_default_cfgs, register_model
+from torch import nn
+
+from .base import ZooModel
+from .names import suggest
+from .options import OPTION_NAMES, canonical_arguments, count, number, switch
+
+MODELS: dict[str, type[ZooModel]] = {}
+_MAY_BE_ZERO = ("num_classes", "depth_token_only")
+_PAIRS = ("img_size", "patch_size")
+_TAGS_WITHOUT_HEAD_NORM = ("fcmae",)
+
+
+def register(
+    model_class: type[ZooModel], name: str, cfg: PretrainedCfg | None = None, **defaults: Any
+) -> None:
+    """Registers `<name>_nz`. Without a `cfg`, timm has a twin called `name`, whose weights it inherits."""
+    variant = f"{name}_nz"
+
+    def entrypoint(pretrained: bool = False, **arguments: Any) -> nn.Module:
+        arguments = _with_defaults(canonical_arguments(arguments), defaults)
+        last_stages = 3 if "depth" in arguments else len(_sizes("depths", arguments["depths"]))
+        return build_model_with_cfg(
+            lambda **given: _construct(model_class, variant, given),
+            variant,
+            pretrained,
+            pretrained_filter_fn=lambda weights, model: model.adapt_pretrained(weights),
+            feature_cfg={"feature_cls": "getter", "out_indices": min(last_stages, _depth(arguments))},
+            **arguments,
+        )
+
+    entrypoint.__name__ = entrypoint.__qualname__ = variant
+    entrypoint.__module__ = model_class.__module__
+    # timm looks for an entry point's configurations in its module.
+    namespace = vars(sys.modules[model_class.__module__])
+    cfgs: dict[str, Any] = {variant: cfg} if cfg else _twin_cfgs(model_class, name, variant)
+    namespace.setdefault("default_cfgs", {}).update(generate_default_cfgs(cfgs))
+    namespace[variant] = register_model(entrypoint)
+    MODELS[variant] = model_class
+
+
+def small_image_cfg(model_class: type[ZooModel], classifier: str, fixed_input_size: bool) -> PretrainedCfg:
+    """For the sizes that are meant for 32-pixel images and have no twin."""
+    return PretrainedCfg(
+        input_size=(3, 32, 32),
+        num_classes=10,
+        crop_pct=1.0,
+        first_conv=model_class.first_conv,
+        classifier=classifier,
+        fixed_input_size=fixed_input_size,
+    )
+
+
+def _twin_cfgs(model_class: type[ZooModel], twin: str, variant: str) -> dict[str, PretrainedCfg]:
+    twin_module = sys.modules[timm.models.model_entrypoint(twin).__module__]
+    cfgs = {}
+    for tag in twin_module.default_cfgs[twin].tags:
+        cfg = timm.models.get_pretrained_cfg(f"{twin}.{tag}" if tag else twin)
+        if cfg is not None and cfg.hf_hub_id and tag not in _TAGS_WITHOUT_HEAD_NORM:
+            # The hub's copy is in timm's key layout; the authors' own file often is not.
+            cfgs[f"{variant}.{tag}"] = dataclasses.replace(
+                cfg, url=None, custom_load=False, first_conv=model_class.first_conv
+            )
+    return cfgs
+
+
+def _depth(arguments: Mapping[str, Any]) -> int:
+    if "depths" in arguments and "depth" not in arguments:
+        return sum(_sizes("depths", arguments["depths"]))
+    return count("depth", arguments["depth"])
+
+
+def _with_defaults(given: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**defaults, **given}
+    # The twin's initial value was chosen for its own gate at its own depth.
+    if "gate_init" not in given and (merged.get("gate"), _depth(merged)) != (
+        defaults.get("gate"),
+        _depth(defaults),
+    ):
+        merged.pop("gate_init", None)
+    return merged
+
+
+def _construct(model_class: type[ZooModel], variant: str, given: dict[str, Any]) -> ZooModel:
+    device, dtype = given.pop("device", None), given.pop("dtype", None)
+    transfer = switch("transfer", given.pop("transfer", False))
+    options = {name: given.pop(name) for name in OPTION_NAMES if name in given}
+    parameters = dict(inspect.signature(model_class).parameters)
+    del parameters["options"]
+    for name, value in given.items():
+        if name not in parameters:
+            valid = [*parameters, *OPTION_NAMES, "transfer"]
+            raise ValueError(
+                f"{variant} has no argument {name!r}.{suggest(name, valid)} Valid: {', '.join(valid)}."
+            )
+        given[name] = _checked(name, value, parameters[name].annotation)
+
+    # A context, not arguments: a user's norm need not know about devices.
+    with torch.device(device) if device is not None else contextlib.nullcontext():
+        model = model_class(options, **given)  # type: ignore[arg-type]
+    model.transfer = transfer
+    return model.to(dtype=dtype) if dtype is not None else model
+
+
+def _sizes(name: str, value: Any) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple) or not value:
+        raise ValueError(f"{name} must be a list of whole numbers, not {value!r}.")
+    return tuple(count(f"Each of {name}", item) for item in value)
+
+
+def _checked(name: str, value: Any, annotation: Any) -> Any:
+    """A constructor's argument, held to its annotation."""
+    if annotation in (bool, bool | None):
+        return switch(name, value)
+    if annotation is int:
+        return count(name, value, minimum=0 if name in _MAY_BE_ZERO else 1)
+    if annotation is float:
+        if number(name, value, minimum=0) >= 1 and "drop" in name:
+            raise ValueError(f"{name} is a probability and must be below 1, not {value!r}.")
+        return value
+    if annotation is str:
+        if not isinstance(value, str):
+            raise ValueError(f"{name} must be a name, so that it can be saved with the model; got {value!r}.")
+        return value
+    if name in ("depths", "dims") or isinstance(value, list | tuple):
+        if name in _PAIRS and len(value) != 2:
+            raise ValueError(f"{name} must be a number, or a height and a width; got {value!r}.")
+        return _sizes(name, value)
+    return count(name, value)

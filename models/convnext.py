@@ -1,0 +1,259 @@
+"""ConvNeXt (Liu et al., 2022) and V2 (Woo et al., 2023), channels-last from stem to head.
+
+Blocks work on (B, H, W, C). The stem and the stages hand out NCHW views of that memory, as timm's do.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from timm.layers import calculate_drop_path_rates, to_2tuple
+from timm.models import checkpoint_seq
+from timm.models._features import feature_take_indices
+from torch import Tensor, nn
+
+from .base import ZooModel
+from .catalog import register, small_image_cfg
+from .design import Design, Family, resolve_design
+from .initialization import initialize, truncated_normal
+from .layers.ends import UnitLength, create_classifier
+from .layers.mlp import ConvMlp
+from .layers.residual import Block, BlockPlan
+from .names import choose
+from .transformer import Indices, Size
+
+
+def _convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    """A convolution on (B, H, W, C) whose output starts a stream, and so has the weights' precision."""
+    return conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).contiguous().type_as(conv.weight)
+
+
+class Stem(nn.Module):
+    def __init__(self, design: Design, in_chans: int, dim: int, stride: int, overlap: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(in_chans, dim, stride + 2 * overlap, stride, padding=overlap)
+        self.norm = design.make_norm(design.embed_norm, dim)
+        self.fixnorm = UnitLength() if design.fixnorm else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = _convolve(self.conv, x.permute(0, 2, 3, 1).contiguous())
+        return self.fixnorm(self.norm(x)).permute(0, 3, 1, 2)
+
+
+class Downsample(nn.Module):
+    def __init__(self, design: Design, in_dim: int, dim: int) -> None:
+        super().__init__()
+        self.norm = design.make_norm(design.downsample_norm, in_dim)
+        self.conv = nn.Conv2d(in_dim, dim, kernel_size=2, stride=2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _convolve(self.conv, self.norm(x))
+
+
+class Stage(nn.Module):
+    def __init__(self, downsample: nn.Module, blocks: Sequence[Block]) -> None:
+        super().__init__()
+        self.downsample = downsample
+        self.blocks = nn.Sequential(*blocks)
+        self.grad_checkpointing = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.downsample(x.permute(0, 2, 3, 1))
+        x = checkpoint_seq(self.blocks, x) if self.grad_checkpointing else self.blocks(x)
+        return x.permute(0, 3, 1, 2)
+
+
+class Head(nn.Module):
+    fc: nn.Module
+    pool_type: str
+
+    def __init__(self, design: Design, dim: int, drop_rate: float) -> None:
+        super().__init__()
+        self.norm = design.make_norm(design.final_norm, dim, single_token=True)
+        self.drop = nn.Dropout(drop_rate)
+
+    def forward(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        x = x.permute(0, 2, 3, 1)
+        if self.pool_type == "avgmax":
+            x = 0.5 * (x.mean(dim=(1, 2)) + x.amax(dim=(1, 2)))
+        elif self.pool_type:
+            x = x.mean(dim=(1, 2)) if self.pool_type == "avg" else x.amax(dim=(1, 2))
+        x = self.drop(self.norm(x))
+        x = x if pre_logits else self.fc(x)
+        return x if self.pool_type else x.permute(0, 3, 1, 2)
+
+
+class ConvNeXt(ZooModel):
+    family = Family(
+        "ConvNeXt",
+        {
+            "placement": "inner",
+            "gate": "layerscale",
+            "downsample_norm": "auto",
+            "grn": False,
+            "fixnorm": False,
+        },
+        roles=("conv",),
+        norms_stem_and_head=True,
+    )
+    first_conv = "stem.conv"
+    twin_keys = (
+        (r"^stem\.0\.", "stem.conv."),
+        (r"^stem\.1\.", "stem.norm."),
+        (r"\.downsample\.0\.", ".downsample.norm."),
+        (r"\.downsample\.1\.", ".downsample.conv."),
+        (r"\.conv_dw\.", ".conv.dw."),
+        (r"(\.blocks\.\d+)\.norm\.", r"\1.conv.inner."),
+        (r"\.mlp\.", ".conv."),
+        (r"\.gamma$", ".conv.gate.weight"),
+    )
+
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        img_size: Size | None = None,
+        patch_size: int = 4,
+        in_chans: int = 3,
+        num_classes: int = 1000,
+        global_pool: str = "avg",
+        depths: Sequence[int] = (3, 3, 9, 3),
+        dims: Sequence[int] = (96, 192, 384, 768),
+        kernel_sizes: Size = 7,
+        mlp_ratio: float = 4.0,
+        act_layer: str = "gelu",
+        stem_type: str = "patch",
+        drop_rate: float = 0.0,
+        drop_path_rate: float = 0.0,
+    ) -> None:
+        kernels = [kernel_sizes] * len(depths) if isinstance(kernel_sizes, int) else kernel_sizes
+        if not len(depths) == len(dims) == len(kernels):
+            raise ValueError(
+                f"depths={depths}, dims={dims} and kernel_sizes={kernel_sizes} need one entry for each stage."
+            )
+        design = resolve_design(self.family, options, sum(depths))
+        super().__init__(design, in_chans, num_classes)
+        small_stem = choose("stem_type", stem_type, ("patch", "small")) == "small"
+        self.stem = Stem(design, in_chans, dims[0], patch_size, overlap=int(small_stem))
+
+        drop_paths: Any = calculate_drop_path_rates(drop_path_rate, design.depth)
+        self.stages: Any = nn.Sequential()
+        self.feature_info: list[dict[str, Any]] = []
+        reduction = patch_size
+        for stage, (depth, dim, kernel) in enumerate(zip(depths, dims, kernels, strict=True)):
+            # The twin halves the map again after a stem of stride 2, which the small stem does not.
+            halves = stage > 0 or (patch_size == 2 and not small_stem)
+            reduction *= 2 if halves else 1
+            first = sum(depths[:stage])
+            plans = [BlockPlan(design, dim, i + 1, drop_paths[i]) for i in range(first, first + depth)]
+            blocks = [Block(plan, conv=ConvMlp(plan, kernel, mlp_ratio, act_layer)) for plan in plans]
+            downsample = Downsample(design, dims[max(stage - 1, 0)], dim) if halves else nn.Identity()
+            self.stages.append(Stage(downsample, blocks))
+            self.feature_info.append({"module": f"stages.{stage}", "num_chs": dim, "reduction": reduction})
+        if options.get("downsample_norm", "auto") not in ("auto", "none") and reduction == patch_size:
+            raise ValueError("downsample_norm has no effect: with one stage there is no downsampling layer.")
+        if img_size is not None and any(side % reduction for side in to_2tuple(img_size)):
+            raise ValueError(
+                f"This ConvNeXt reduces its input {reduction}-fold, which does not divide img_size={img_size}. "
+                "For small images use stem_type='small' with patch_size=2 or 1, or fewer stages."
+            )
+
+        self.num_features = self.head_hidden_size = dims[-1]
+        self.head = Head(design, dims[-1], drop_rate)
+        initialize(self, design, truncated_normal, self.stem.conv)
+        self.reset_classifier(num_classes, global_pool)
+
+    def head_prefixes(self, weights: Mapping[str, Tensor]) -> tuple[str, ...]:
+        return ("head.fc.",)
+
+    def rename_twin_keys(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        # The smaller twins store their MLPs as 1 × 1 convolutions.
+        linear_weights = (".fc1.weight", ".fc2.weight", ".fc.weight")
+        return {
+            key: tensor.flatten(1) if key.endswith(linear_weights) else tensor
+            for key, tensor in super().rename_twin_keys(weights).items()
+        }
+
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        blocks = [(r"^stages\.(\d+)\.downsample", (0,)), (r"^stages\.(\d+)\.blocks\.(\d+)", None)]
+        return {"stem": r"^stem", "blocks": r"^stages\.(\d+)" if coarse else blocks}
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        for stage in self.stages:
+            stage.grad_checkpointing = enable
+
+    def get_classifier(self) -> nn.Module:
+        return self.head.fc
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        if global_pool is not None:
+            self.head.pool_type = choose("global_pool", global_pool, ("avg", "avgmax", "max", ""))
+        self.num_classes = num_classes
+        self.head.fc = self.adopt(create_classifier(self.design, self.num_features, num_classes))
+
+    def forward_intermediates(
+        self,
+        x: Tensor,
+        indices: Indices = None,
+        norm: bool = False,
+        stop_early: bool = False,
+        output_fmt: str = "NCHW",
+        intermediates_only: bool = False,
+    ) -> Any:
+        """The outputs of the chosen stages. As in the twin, `norm` finds no norm before the pooling."""
+        choose("output_fmt", output_fmt, ("NCHW",))
+        taken, last = feature_take_indices(len(self.stages), indices)
+        x = self.stem(x)
+        maps = []
+        for index, stage in enumerate(list(self.stages)[: last + 1 if stop_early else None]):
+            x = stage(x)
+            if index in taken:
+                maps.append(x)
+        return maps if intermediates_only else (x, maps)
+
+    def prune_intermediate_layers(
+        self, indices: Indices = 1, prune_norm: bool = False, prune_head: bool = True
+    ) -> list[int]:
+        taken, last = feature_take_indices(len(self.stages), indices)
+        if prune_head or last < len(self.stages) - 1:
+            self.num_features = self.head_hidden_size = self.feature_info[last]["num_chs"]
+            self.head.norm = nn.Identity()
+            self.reset_classifier(0, "")
+        self.stages = self.stages[: last + 1]
+        return taken
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        return self.stages(self.stem(x))
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        return self.head(x, pre_logits)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(x))
+
+
+for _size, _depths, _width in (
+    ("atto", (2, 2, 6, 2), 40),
+    ("femto", (2, 2, 6, 2), 48),
+    ("pico", (2, 2, 6, 2), 64),
+    ("nano", (2, 2, 8, 2), 80),
+    ("tiny", (3, 3, 9, 3), 96),
+    ("small", (3, 3, 27, 3), 96),
+    ("base", (3, 3, 27, 3), 128),
+    ("large", (3, 3, 27, 3), 192),
+):
+    _shape: dict[str, Any] = {"depths": _depths, "dims": tuple(_width << stage for stage in range(4))}
+    register(ConvNeXt, f"convnext_{_size}", **_shape, gate="layerscale", gate_init=1e-6)
+    if _size != "small":  # timm has no weights for a V2 of this size
+        register(ConvNeXt, f"convnextv2_{_size}", **_shape, gate="none", grn=True)
+
+_SMALL_IMAGES = small_image_cfg(ConvNeXt, "head.fc", fixed_input_size=False)
+for _size, _small_depths, _dims in (("micro", (1, 2, 1), (32, 64, 128)), ("mini", (2, 2, 2), (64, 128, 256))):
+    register(
+        ConvNeXt,
+        f"convnext_{_size}",
+        _SMALL_IMAGES,
+        depths=_small_depths,
+        dims=_dims,
+        kernel_sizes=3,
+        stem_type="small",
+        patch_size=2,
+    )

@@ -1,0 +1,227 @@
+"""A model's options, resolved against its family and depth, and checked against each other."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import nn
+
+from .layers.gates import GATES
+from .layers.norms import DEFAULT_GROUPS, NORMS, Norm, create_norm, is_per_token, takes_eps
+from .layers.placements import PLACEMENTS, Site, Slots
+
+NORM_OPTIONS = ("norm", "qk_norm", "embed_norm", "final_norm", "downsample_norm")
+
+_DEFAULTS: dict[str, Any] = {
+    "norm": "layernorm",
+    "placement": "pre",
+    "gate": "none",
+    "gate_init": "auto",
+    "init": "default",
+    "qk_norm": "none",
+    "qkv_bias": False,
+    "norm_eps": "auto",
+    "norm_groups": "auto",
+    "after_norm_init": "auto",
+    "stream_norm_every": 0,
+    "embed_norm": "auto",
+    "final_norm": "auto",
+    "fixnorm": False,
+    "downsample_norm": "none",
+    "grn": False,
+    "conditioning": "none",
+    "zero_init": False,
+}
+_ONLY_SOME_FAMILIES = {
+    "qk_norm": "it has no attention",
+    "qkv_bias": "it has no attention",
+    "fixnorm": "it has no classifier to make a cosine classifier of",
+    "downsample_norm": "it has no downsampling layers",
+    "grn": "GRN belongs to ConvNeXt's block",
+    "conditioning": "it is not conditioned on a time step or class",
+    "zero_init": "that option is DiT's; here, try gate='rezero' or after_norm_init=0",
+}
+_INITIAL_VALUES_ONLY = ("gate_init", "init", "after_norm_init", "zero_init", "depth", "roles")
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a family has by default. It refuses those of `_ONLY_SOME_FAMILIES` that `defaults` lacks."""
+
+    name: str
+    defaults: Mapping[str, Any]
+    roles: tuple[str, ...] = ("attention", "mlp")
+    norms_stem_and_head: bool = False  # whatever the placement
+
+
+@dataclass(frozen=True)
+class Design:
+    """Every option, with nothing left to `auto`. None means that each norm keeps its own value."""
+
+    family: str
+    depth: int
+    roles: tuple[str, ...]
+    norm: str
+    placement: str
+    gate: str
+    gate_init: float | None
+    init: str
+    qk_norm: str
+    qkv_bias: bool
+    norm_eps: float | None
+    norm_groups: int | None
+    after_norm_init: float | None
+    stream_norm_every: int
+    embed_norm: str
+    final_norm: str
+    fixnorm: bool
+    downsample_norm: str
+    grn: bool
+    conditioning: str
+    zero_init: bool
+
+    @property
+    def branches(self) -> int:
+        return self.depth * len(self.roles)
+
+    @property
+    def modulated(self) -> bool:
+        return self.conditioning in ("adaln", "adaln-zero")
+
+    @property
+    def norms_in_use(self) -> list[str]:
+        return sorted({getattr(self, option) for option in NORM_OPTIONS} - {"none", "cosine"})
+
+    def slots(self, role: str, index: int) -> Slots:
+        return _slots(self.placement, Site(role, index, self.depth, self.branches))
+
+    def make_norm(self, kind: str, dim: int, affine: bool = True, single_token: bool = False) -> nn.Module:
+        eps = self.norm_eps if takes_eps(kind) else None
+        groups = self.norm_groups if kind == "groupnorm" else None
+        return create_norm(kind, dim, eps, groups=groups, affine=affine, single_token=single_token)
+
+    def function_options(self) -> dict[str, Any]:
+        """The options that decide which function a set of weights computes."""
+        options = {name: value for name, value in asdict(self).items() if name not in _INITIAL_VALUES_ONLY}
+        if all(getattr(NORMS[kind], "default_eps", 0) in (None, self.norm_eps) for kind in self.norms_in_use):
+            options["norm_eps"] = None
+        return options | {"fixup_scalars": self.init == "fixup"}
+
+    def check(self) -> None:
+        """Raises if an option would have no effect, or the combination no meaning."""
+        slots = [self.slots(role, index) for index in range(1, self.depth + 1) for role in self.roles]
+        _check_norm_options(self, slots)
+        _check_placement(self, slots)
+        _check_initial_values(self, slots)
+
+
+def _slots(placement: str, site: Site) -> Slots:
+    slots = PLACEMENTS[placement](site)
+    if not isinstance(slots, Slots):
+        raise ValueError(f"The placement {placement!r} must return normzoo.Slots, but gave {slots!r}.")
+    return slots
+
+
+def resolve_design(family: Family, options: Mapping[str, Any], depth: int, extra_blocks: int = 0) -> Design:
+    """`options` are canonical. `extra_blocks` follow the stack without counting towards its depth."""
+    for name, reason in _ONLY_SOME_FAMILIES.items():
+        if name not in family.defaults and options.get(name, "auto") not in ("auto", _DEFAULTS[name]):
+            raise ValueError(f"{family.name} does not take {name}={options[name]!r}: {reason}.")
+    values = _DEFAULTS | dict(family.defaults) | {k: v for k, v in options.items() if v != "auto"}
+    roles = family.roles + (("attention",) if values["conditioning"] == "cross-attention" else ())
+
+    last = _slots(
+        values["placement"], Site(family.roles[-1], depth + extra_blocks, depth, depth * len(roles))
+    )
+    present_by_default = {
+        "embed_norm": family.norms_stem_and_head,
+        "final_norm": family.norms_stem_and_head or not last.sum,
+        "downsample_norm": True,
+    }
+    for name in NORM_OPTIONS:
+        if values[name] is True and values["norm"] == "none":
+            raise ValueError(f"{name}=True asks for the model's norm, but norm='none'. Name a norm instead.")
+        if values[name] in (True, "auto"):
+            values[name] = values["norm"] if values[name] is True or present_by_default[name] else "none"
+
+    auto_init = GATES[values["gate"]].auto_init
+    if values["gate_init"] == "auto" and auto_init:
+        values["gate_init"] = auto_init(depth)
+    if values["norm_groups"] == "auto" and "groupnorm" in (values[name] for name in NORM_OPTIONS):
+        values["norm_groups"] = DEFAULT_GROUPS
+    resolved: dict[str, Any] = {name: None if value == "auto" else value for name, value in values.items()}
+    design = Design(family=family.name, depth=depth, roles=roles, **resolved)
+    design.check()
+    return design
+
+
+def _check_norm_options(design: Design, slots: list[Slots]) -> None:
+    if design.qk_norm != "cosine" and not is_per_token(design.qk_norm):
+        raise ValueError(
+            f"qk_norm must normalise each query and key alone, but {design.qk_norm} pools over tokens."
+        )
+    if design.norm_eps is not None and not any(map(takes_eps, design.norms_in_use)):
+        raise ValueError(f"norm_eps has no effect: norm={design.norm!r} has no epsilon.")
+    if design.norm_groups is not None and "groupnorm" not in design.norms_in_use:
+        raise ValueError(f"norm_groups has no effect: it is groupnorm's, and norm={design.norm!r}.")
+    if design.stream_norm_every and design.norm == "none":
+        raise ValueError("stream_norm_every has no effect with norm='none'.")
+    if design.stream_norm_every > design.depth:
+        raise ValueError(
+            f"stream_norm_every={design.stream_norm_every} has no effect: there are {design.depth} blocks."
+        )
+    if design.after_norm_init is not None:
+        if not any(slot.after for slot in slots):
+            raise ValueError(
+                f"after_norm_init has no effect: placement={design.placement!r} puts no norm after a branch."
+            )
+        sample = design.make_norm(design.norm, 2 * (design.norm_groups or 1))
+        if not isinstance(sample, Norm) or sample.gain() is None:
+            raise ValueError(f"after_norm_init sets a gain that norm={design.norm!r} does not offer.")
+
+
+def _check_placement(design: Design, slots: list[Slots]) -> None:
+    if any(slot.parallel for slot in slots) and "mlp" not in design.roles:
+        raise ValueError(
+            f"placement={design.placement!r} runs attention and MLP side by side, "
+            f"but a {design.family} block has a single branch."
+        )
+    if design.norm in ("none", "affine") and any(slot.sum and slot.skip > 1 for slot in slots):
+        raise ValueError(
+            f"placement={design.placement!r} multiplies the stream at every sum and relies on a norm to undo "
+            f"that, but norm={design.norm!r} starts as the identity: the stream would grow exponentially."
+        )
+    if any(slot.init_scale == 0 for slot in slots):
+        raise ValueError(
+            f"placement={design.placement!r} scales a branch's weights by 0 at this depth, "
+            "so they would never receive a gradient."
+        )
+
+
+def _check_initial_values(design: Design, slots: list[Slots]) -> None:
+    if design.gate == "none" and design.gate_init is not None:
+        raise ValueError("gate_init has no effect with gate='none'. Choose a gate, or gate_init='auto'.")
+    zero_factors = {
+        f"gate={design.gate!r} at 0": design.gate_init == 0,
+        "init='fixup'": design.init == "fixup",
+        "after_norm_init=0": design.after_norm_init == 0,
+        "conditioning='adaln-zero'": design.conditioning == "adaln-zero" and design.zero_init,
+    }
+    zeros = [name for name, is_zero in zero_factors.items() if is_zero]
+    if len(zeros) > 1:
+        raise ValueError(
+            f"{' and '.join(zeros)} each start a factor of the same branch at zero, so none of them "
+            "would ever receive a gradient. Keep one."
+        )
+    if design.init in ("fixup", "t-fixup") and any(slot.init_scale != 1 for slot in slots):
+        raise ValueError(
+            f"init={design.init!r} and placement={design.placement!r} each scale the initial weights "
+            "by depth, and neither rule holds with the other. Keep one."
+        )
+    if design.init == "fixup" and design.fixnorm:
+        raise ValueError(
+            "init='fixup' zeroes the classifier, but fixnorm's cosine classifier uses only its "
+            "direction, which a zero vector lacks."
+        )
+    if design.init == "fixup" and design.conditioning != "none" and not design.zero_init:
+        raise ValueError("init='fixup' zeroes the output layer, which zero_init=False forbids.")

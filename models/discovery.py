@@ -1,0 +1,75 @@
+"""Finds the norms of any model: the zoo's, torch's and timm's, with their layout."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import timm.layers.grn
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torchvision.ops import FrozenBatchNorm2d
+
+from .layers.mlp import GlobalResponseNorm
+from .layers.norms import kind_of
+
+_CHANNELS_FIRST_TYPES = (_BatchNorm, _InstanceNorm, nn.GroupNorm, FrozenBatchNorm2d)
+_KINDS: tuple[tuple[tuple[type, ...], str, tuple[str, ...]], ...] = (
+    ((nn.LayerNorm,), "layernorm", ("channels",)),
+    ((nn.RMSNorm, timm.layers.RmsNorm, timm.layers.RmsNorm2d), "rmsnorm", ("channels",)),
+    ((timm.layers.SimpleNorm, timm.layers.SimpleNorm2d), "simplenorm", ("channels",)),
+    ((_BatchNorm,), "batchnorm", ("batch", "tokens")),
+    ((FrozenBatchNorm2d, timm.layers.FrozenBatchNormAct2d), "frozen-batchnorm", ()),
+    ((nn.GroupNorm,), "groupnorm", ("tokens", "channels")),
+    ((_InstanceNorm,), "instancenorm", ("tokens",)),
+)
+# GRN recalibrates channels inside an MLP; it does not stand where a norm would.
+_NOT_NORMS = (GlobalResponseNorm, timm.layers.grn.GlobalResponseNorm)
+
+
+@dataclass(frozen=True)
+class FoundNorm:
+    site: str
+    module: nn.Module
+    kind: str
+    axes: tuple[str, ...] | None  # None where the norm does not say
+    dim: int | None  # None where its width and layout cannot be told
+    channels_first: bool = False
+
+
+def find_norms(model: nn.Module, prefix: str = "") -> Iterator[FoundNorm]:
+    # Not named_children(), which lists a module that stands under two names only once.
+    for name, module in model._modules.items():
+        if module is None or kind_of(module) == "none":
+            continue
+        found = _identify(prefix + name, module)
+        if found is not None:
+            yield found
+        else:
+            yield from find_norms(module, f"{prefix}{name}.")
+
+
+def _identify(site: str, module: nn.Module) -> FoundNorm | None:
+    if kind := kind_of(module):
+        return FoundNorm(
+            site, module, kind, getattr(module, "axes", None), vars(module)["normzoo_site"]["dim"]
+        )
+    for types, kind, axes in _KINDS:
+        if isinstance(module, types):
+            is_2d = any("2d" in ancestor.__name__.lower() for ancestor in type(module).__mro__)
+            channels_first = is_2d or isinstance(module, _CHANNELS_FIRST_TYPES)
+            return FoundNorm(site, module, kind, axes, _width(module), channels_first)
+    owns_weights = next(module.parameters(recurse=False), None) is not None
+    holds_layers = any(next(child.parameters(), None) is not None for child in module.children())
+    name = type(module).__name__
+    if "Norm" in name and owns_weights and not holds_layers and not isinstance(module, _NOT_NORMS):
+        return FoundNorm(site, module, name, None, None)
+    return None
+
+
+def _width(module: nn.Module) -> int | None:
+    shape = getattr(module, "normalized_shape", None)
+    if shape is not None:
+        return shape[0] if len(shape) == 1 else None
+    if isinstance(module, nn.GroupNorm):
+        return module.num_channels
+    return getattr(module, "num_features", None) or len(module.get_buffer("running_mean"))

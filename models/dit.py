@@ -1,0 +1,211 @@
+"""The Diffusion Transformer (Peebles and Xie, 2023), with the paper's four kinds of conditioning."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from timm.layers import calculate_drop_path_rates, resample_patch_embed
+from timm.models import PretrainedCfg
+from torch import Tensor, nn
+
+from .catalog import register
+from .design import Family, resolve_design
+from .initialization import initialize, xavier, zero
+from .layers.attention import CrossAttention, SelfAttention
+from .layers.conditioning import LabelEmbedding, Modulation, TimeEmbedding, modulate, sincos_positions
+from .layers.mlp import Mlp
+from .layers.residual import Block, BlockPlan, Branch
+from .transformer import Conditioning, Size, Transformer
+from .vit import ATTENTION_DEFAULTS
+
+_logger = logging.getLogger("normzoo")
+_LABEL_TABLE = "y_embedder.embedding_table.weight"
+
+
+class DiT(Transformer):
+    """Called as `model(x, t, y)`. Returns a map of x's shape, then as many variance channels if learned."""
+
+    family = Family("DiT", ATTENTION_DEFAULTS | {"conditioning": "adaln-zero", "zero_init": True})
+    twin_keys = (
+        (r"^x_embedder\.", "patch_embed."),
+        (r"^final_layer\.adaLN_modulation\.1\.", "final_modulation.linear."),
+        (r"^final_layer\.linear\.", "head."),
+        (r"\.adaLN_modulation\.1\.", ".modulation.linear."),
+    )
+
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        img_size: Size = 32,
+        patch_size: Size = 2,
+        in_chans: int = 4,
+        num_classes: int = 1000,
+        embed_dim: int = 1152,
+        depth: int = 28,
+        num_heads: int = 16,
+        mlp_ratio: float = 4.0,
+        act_layer: str = "gelu_tanh",
+        learn_sigma: bool = True,
+        label_drop_rate: float = 0.1,
+        proj_drop_rate: float = 0.0,
+        attn_drop_rate: float = 0.0,
+        drop_path_rate: float = 0.0,
+    ) -> None:
+        design = resolve_design(self.family, options, depth)
+        if embed_dim % 4:
+            raise ValueError(
+                f"DiT's sine and cosine positions need an embed_dim that 4 divides, not {embed_dim}."
+            )
+
+        def block(index: int, drop_path: Any) -> Block:
+            plan = BlockPlan(design, embed_dim, index, drop_path)
+            branches: dict[str, Branch] = {
+                "attn": SelfAttention(plan, num_heads, attn_drop_rate, proj_drop_rate)
+            }
+            if design.conditioning == "cross-attention":
+                branches["cross"] = CrossAttention(plan, num_heads, attn_drop_rate, proj_drop_rate)
+            return Block(plan, **branches, mlp=Mlp(plan, mlp_ratio, act_layer, proj_drop_rate))
+
+        blocks = [block(*pair) for pair in enumerate(calculate_drop_path_rates(drop_path_rate, depth), 1)]
+        super().__init__(design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, blocks)
+        self.learn_sigma = learn_sigma
+        self.out_chans = 2 * in_chans if learn_sigma else in_chans
+        self.num_prefix_tokens = 2 if design.conditioning == "in-context" else 0
+        self.register_buffer("pos_embed", self._positions().to(self.patch_embed.proj.weight.device))
+        self.t_embedder = TimeEmbedding(embed_dim)
+        self.y_embedder = LabelEmbedding(num_classes, embed_dim, label_drop_rate)
+        self.norm = design.make_norm(design.final_norm, embed_dim, affine=not design.modulated)
+        self.final_modulation = Modulation(embed_dim, 2) if design.modulated else None
+        rows, columns = self.patch_embed.patch_size
+        self.head: nn.Module = nn.Linear(embed_dim, rows * columns * self.out_chans)
+        self._initialize()
+
+    def _positions(self) -> Tensor:
+        return sincos_positions(self.embed_dim, *self.patch_embed.grid_size)
+
+    def _initialize(self) -> None:
+        initialize(self, self.design, xavier, self.patch_embed.proj)
+        for embedding in (self.y_embedder.embedding_table, self.t_embedder.mlp[0], self.t_embedder.mlp[2]):
+            nn.init.normal_(embedding.weight, std=0.02)  # type: ignore[arg-type]
+        if self.design.zero_init:
+            zeroed: list[Any] = [self.head]
+            if self.final_modulation is not None:
+                zeroed.append(self.final_modulation.linear)
+            if self.design.conditioning == "adaln-zero":
+                zeroed += [block.modulation.linear for block in self.blocks]
+            for layer in zeroed:
+                zero(layer)
+
+    def no_weight_decay(self) -> set[str]:
+        return {_LABEL_TABLE}
+
+    def get_classifier(self) -> nn.Module:
+        return nn.Identity()
+
+    @torch.no_grad()
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        """There is no classifier: this gives the label table new classes, and keeps its "no class" row."""
+        if global_pool:
+            raise ValueError("DiT has no pooling to choose.")
+        old, self.num_classes = self.y_embedder, num_classes
+        self.y_embedder = self.adopt(LabelEmbedding(num_classes, self.embed_dim, old.drop_rate))
+        self.y_embedder.embedding_table.weight.normal_(std=0.02)[-1] = old.embedding_table.weight[-1]
+
+    def prune_head(self) -> None:
+        self.final_modulation = None
+        self.head = nn.Identity()
+
+    def set_input_size(self, img_size: Size | None = None, patch_size: Size | None = None) -> None:
+        if patch_size not in (None, self.patch_embed.patch_size, self.patch_embed.feat_ratio()):
+            raise ValueError("DiT's output layer is tied to its patch size, which therefore cannot change.")
+        super().set_input_size(img_size)
+
+    def resize_positions(self, old_grid: tuple[int, int]) -> None:
+        self.pos_embed = self._positions().to(self.pos_embed)
+
+    def head_prefixes(self, weights: Mapping[str, Tensor]) -> tuple[str, ...]:
+        return ()
+
+    def adapt_pretrained(self, weights: dict[str, Any]) -> dict[str, Tensor]:
+        weights = super().adapt_pretrained(weights.get("ema", weights))
+        own = self.state_dict()
+        weights["pos_embed"] = own["pos_embed"]
+        kernel = weights.get("patch_embed.proj.weight")
+        if kernel is not None and kernel.shape[-2:] != self.patch_embed.patch_size:
+            weights["patch_embed.proj.weight"] = resample_patch_embed(kernel, self.patch_embed.patch_size)
+        for key in (_LABEL_TABLE, "head.weight", "head.bias"):
+            saved = weights.get(key)
+            if saved is not None and saved.shape[1:] == own[key].shape[1:] and len(saved) != len(own[key]):
+                _logger.warning("%s has another size in the pretrained weights, and starts afresh.", key)
+                weights[key] = own[key].clone()
+                if key == _LABEL_TABLE:
+                    weights[key][-1] = saved[-1]
+        return weights
+
+    def embed(  # type: ignore[override]
+        self, x: Tensor, t: Tensor | None = None, y: Tensor | None = None, drop_labels: Tensor | None = None
+    ) -> tuple[Tensor, Conditioning]:
+        tokens = self.patch_embed(x) + self.pos_embed
+        time, label = self.t_embedder(x, t), self.y_embedder(x, y, drop_labels)
+        if self.design.modulated:
+            return self.enter_stream(tokens), (None, time + label)
+        context = torch.stack([time.type_as(label), label], dim=1)
+        if self.design.conditioning == "in-context":
+            return self.enter_stream(torch.cat([context, tokens], dim=1)), ()
+        return self.enter_stream(tokens), (context,)
+
+    def finish(self, x: Tensor, conditioning: Conditioning) -> Tensor:
+        x = self.norm(x[:, self.num_prefix_tokens :])
+        return x if self.final_modulation is None else modulate(x, *self.final_modulation(conditioning[1]))
+
+    def forward_features(
+        self, x: Tensor, t: Tensor | None = None, y: Tensor | None = None, drop_labels: Tensor | None = None
+    ) -> Tensor:
+        return self.run_blocks(*self.embed(x, t, y, drop_labels))
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        """The output map; with `pre_logits`, the mean token, as a feature vector."""
+        if pre_logits:
+            return x.mean(dim=1)
+        (rows, columns), (height, width) = self.patch_embed.grid_size, self.patch_embed.patch_size
+        patches = self.head(x).reshape(-1, rows, columns, height, width, self.out_chans)
+        return patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, self.out_chans, rows * height, columns * width)
+
+    def forward(
+        self, x: Tensor, t: Tensor | None = None, y: Tensor | None = None, drop_labels: Tensor | None = None
+    ) -> Tensor:
+        """`t` defaults to step 0 and `y` to no class. `drop_labels` replaces the random label dropout."""
+        return self.forward_head(self.forward_features(x, t, y, drop_labels))
+
+
+def _cfg(channels: int, num_classes: int) -> PretrainedCfg:
+    return PretrainedCfg(
+        input_size=(channels, 32, 32),
+        fixed_input_size=True,
+        num_classes=num_classes,
+        crop_pct=1.0,
+        mean=(0.5,) * channels,
+        std=(0.5,) * channels,
+        first_conv=DiT.first_conv,
+    )
+
+
+for _size, _width, _depth, _heads, _input in (
+    ("s", 384, 12, 6, _cfg(4, 1000)),
+    ("b", 768, 12, 12, _cfg(4, 1000)),
+    ("l", 1024, 24, 16, _cfg(4, 1000)),
+    ("xl", 1152, 28, 16, _cfg(4, 1000)),
+    ("micro", 64, 4, 4, _cfg(3, 10)),
+    ("mini", 128, 6, 4, _cfg(3, 10)),
+):
+    for _patch in (2, 4, 8):
+        register(
+            DiT,
+            f"dit_{_size}_{_patch}",
+            _input,
+            patch_size=_patch,
+            embed_dim=_width,
+            depth=_depth,
+            num_heads=_heads,
+        )

@@ -1,0 +1,127 @@
+"""Attention branches: self-attention, with or without talking heads, and attention to a context."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .norms import widen
+from .residual import BlockPlan, Branch
+
+MAX_COSINE_SCALE = 100
+
+
+class HeadMixing(nn.Linear):
+    """Talking heads: a linear map across the heads of (B, H, N, M), without moving that axis."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight.expand(input.shape[0], -1, -1)
+        return torch.baddbmm(self.bias[:, None], weight, input.flatten(2)).view_as(input)
+
+
+class Attention(Branch):
+    """Everything after the projection to queries, keys and values."""
+
+    role = "attention"
+
+    def __init__(
+        self, plan: BlockPlan, num_heads: int, attn_drop: float, proj_drop: float, talking_heads: bool = False
+    ) -> None:
+        super().__init__(plan, plan.dim)
+        if plan.dim % num_heads:
+            raise ValueError(f"num_heads={num_heads} does not divide embed_dim={plan.dim}.")
+        design = plan.design
+        self.dim = plan.dim
+        self.num_heads = num_heads
+        self.head_dim = plan.dim // num_heads
+        self.talking_heads = talking_heads
+
+        cosine = design.qk_norm == "cosine"
+        self.scale = 1.0 if cosine else self.head_dim**-0.5
+        self.logit_scale = nn.Parameter(torch.full((num_heads,), math.log(10))) if cosine else None
+        self.q_norm = design.make_norm("none" if cosine else design.qk_norm, self.head_dim)
+        self.k_norm = design.make_norm("none" if cosine else design.qk_norm, self.head_dim)
+
+        self.proj_l = HeadMixing(num_heads, num_heads) if talking_heads else nn.Identity()
+        self.logits = nn.Identity()  # a forward hook here sees the input of the softmax
+        self.proj_w = HeadMixing(num_heads, num_heads) if talking_heads else nn.Identity()
+        self.attn_drop = nn.Dropout(attn_drop)
+        self.head_gain = nn.Parameter(torch.ones(num_heads)) if self.slots.head_gain else None
+        self.input_bias = plan.fixup_bias()
+        self.proj_bias = plan.fixup_bias()
+        self.proj = nn.Linear(plan.dim, plan.dim)
+        self.proj_drop = nn.Dropout(proj_drop)
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2)  # B H N D
+
+    def uses_fused_kernel(self, q: Tensor) -> bool:
+        if self.talking_heads or self.logits._forward_hooks or isinstance(q, torch.fx.Proxy):
+            return False
+        # On a CPU the fused kernel is several times slower than plain products in half precision.
+        return q.device.type != "cpu" or q.element_size() > 2
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k = self.q_norm(q), self.k_norm(k)
+        if self.logit_scale is not None:
+            temperature = self.logit_scale.clamp(max=math.log(MAX_COSINE_SCALE)).exp()
+            q, k = F.normalize(widen(q), dim=-1) * temperature[:, None, None], F.normalize(widen(k), dim=-1)
+        q, k = q.type_as(v), k.type_as(v)
+
+        if self.uses_fused_kernel(q):
+            dropout = self.attn_drop.p if self.training else 0.0
+            heads = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=self.scale)
+        else:
+            logits = self.logits(self.proj_l((q * self.scale) @ k.transpose(-2, -1)))
+            heads = self.attn_drop(self.proj_w(logits.softmax(dim=-1))) @ v
+
+        if self.head_gain is not None:
+            heads = heads * self.head_gain[:, None, None]
+        merged = self.inner(heads.transpose(1, 2).flatten(2))
+        return self.proj_drop(self.proj(self.proj_bias(merged)))
+
+
+class SelfAttention(Attention):
+    def __init__(
+        self, plan: BlockPlan, num_heads: int, attn_drop: float, proj_drop: float, talking_heads: bool = False
+    ) -> None:
+        super().__init__(plan, num_heads, attn_drop, proj_drop, talking_heads)
+        self.qkv = nn.Linear(plan.dim, 3 * plan.dim, bias=plan.design.qkv_bias)
+
+    def layers(self) -> list[dict[str, Tensor]]:
+        q, k, v = (self.qkv.weight[i * self.dim : (i + 1) * self.dim] for i in range(3))
+        return [{"q": q, "k": k, "v": v}, {"out": self.proj.weight}]
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.input_bias(x)).chunk(3, dim=-1)
+        return self.attend(self.split_heads(qkv[0]), self.split_heads(qkv[1]), self.split_heads(qkv[2]))
+
+
+class ClassAttention(Attention):
+    """The stream attends to itself and to the context."""
+
+    reads_context = True
+
+    def __init__(self, plan: BlockPlan, num_heads: int, attn_drop: float, proj_drop: float) -> None:
+        super().__init__(plan, num_heads, attn_drop, proj_drop)
+        self.q = nn.Linear(plan.dim, plan.dim, bias=plan.design.qkv_bias)
+        self.k = nn.Linear(plan.dim, plan.dim, bias=plan.design.qkv_bias)
+        self.v = nn.Linear(plan.dim, plan.dim, bias=plan.design.qkv_bias)
+
+    def layers(self) -> list[dict[str, Tensor]]:
+        return [{"q": self.q.weight, "k": self.k.weight, "v": self.v.weight}, {"out": self.proj.weight}]
+
+    def forward(self, x: Tensor, sources: Tensor) -> Tensor:
+        x, sources = self.input_bias(x), self.input_bias(sources)
+        q, k, v = self.q(x), self.k(sources), self.v(sources)
+        return self.attend(self.split_heads(q), self.split_heads(k), self.split_heads(v))
+
+
+class CrossAttention(ClassAttention):
+    """The stream attends to the context alone."""
+
+    sequential = True
+
+    def forward(self, x: Tensor, sources: Tensor) -> Tensor:
+        return super().forward(x, sources[:, x.shape[1] :])

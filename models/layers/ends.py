@@ -1,0 +1,46 @@
+"""The two ends of a stack: what happens to the embeddings, and the classifier."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from timm.layers import trunc_normal_
+from torch import Tensor, nn
+
+from ..design import Design
+from .norms import widen
+
+
+class UnitLength(nn.Module):
+    """FixNorm's input side."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.normalize(widen(x), dim=-1).type_as(x)
+
+
+class CosineClassifier(nn.Linear):
+    """FixNorm's output side: g cos(w, x), with a learned scalar g that starts at √d."""
+
+    def __init__(self, dim: int, num_classes: int) -> None:
+        super().__init__(dim, num_classes, bias=False)
+        self.g = nn.Parameter(torch.full((1,), math.sqrt(dim)))
+
+    def forward(self, input: Tensor) -> Tensor:
+        directions = F.normalize(widen(input), dim=-1).type_as(input)
+        return F.linear(directions, F.normalize(self.weight, dim=-1)) * self.g
+
+
+def create_classifier(design: Design, dim: int, num_classes: int) -> nn.Module:
+    """A classifier, initialised as the design says."""
+    if num_classes == 0:
+        return nn.Identity()
+    head = CosineClassifier(dim, num_classes) if design.fixnorm else nn.Linear(dim, num_classes)
+    if design.init == "default":
+        trunc_normal_(head.weight, std=0.02)
+    elif design.init == "fixup":
+        nn.init.zeros_(head.weight)
+    else:
+        nn.init.xavier_uniform_(head.weight)
+    if head.bias is not None:
+        nn.init.zeros_(head.bias)
+    return head

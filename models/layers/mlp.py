@@ -1,0 +1,85 @@
+"""Feed-forward branches: the transformer's MLP and ConvNeXt's convolution with its MLP."""
+
+import torch
+from timm.layers import get_act_layer
+from torch import Tensor, nn
+
+from .norms import widen
+from .residual import BlockPlan, Branch
+
+
+def _hidden_width(dim: int, mlp_ratio: float) -> int:
+    if int(dim * mlp_ratio) < 1:
+        raise ValueError(f"mlp_ratio={mlp_ratio} leaves no hidden unit at a width of {dim}.")
+    return int(dim * mlp_ratio)
+
+
+def _activation(name: str) -> nn.Module:
+    try:
+        return get_act_layer(name)()
+    except (KeyError, TypeError):
+        raise ValueError(
+            f"Unknown act_layer {name!r}; use a name of timm's, such as 'gelu' or 'relu'."
+        ) from None
+
+
+class Mlp(Branch):
+    role = "mlp"
+
+    def __init__(self, plan: BlockPlan, mlp_ratio: float, act_layer: str, drop: float) -> None:
+        hidden = _hidden_width(plan.dim, mlp_ratio)
+        super().__init__(plan, hidden)
+        self.fc1 = nn.Linear(plan.dim, hidden)
+        self.act = _activation(act_layer)
+        self.drop = nn.Dropout(drop)
+        self.fc2 = nn.Linear(hidden, plan.dim)
+        self.fc1_bias, self.act_bias, self.fc2_bias = (plan.fixup_bias() for _ in range(3))
+
+    def layers(self) -> list[dict[str, Tensor]]:
+        return [{"fc1": self.fc1.weight}, {"fc2": self.fc2.weight}]
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.drop(self.act(self.act_bias(self.fc1(self.fc1_bias(x)))))
+        return self.drop(self.fc2(self.fc2_bias(self.inner(hidden))))
+
+
+class GlobalResponseNorm(nn.Module):
+    """ConvNeXt V2's GRN on (B, H, W, C). It starts as the identity."""
+
+    eps = 1e-6
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(dim))
+        self.bias = nn.Parameter(torch.zeros(dim))
+
+    def forward(self, x: Tensor) -> Tensor:
+        response = torch.linalg.vector_norm(widen(x), dim=(1, 2), keepdim=True)
+        relative = response / (response.mean(dim=-1, keepdim=True) + self.eps)
+        return torch.addcmul(self.bias, x, 1 + self.weight * relative).type_as(x)
+
+
+class ConvMlp(Branch):
+    """A depthwise convolution, the `inner` slot, and an MLP, on (B, H, W, C)."""
+
+    role = "conv"
+
+    def __init__(self, plan: BlockPlan, kernel_size: int, mlp_ratio: float, act_layer: str) -> None:
+        super().__init__(plan, plan.dim)
+        if kernel_size % 2 == 0:
+            raise ValueError(f"kernel_sizes must be odd, to keep the size of the map; got {kernel_size}.")
+        hidden = _hidden_width(plan.dim, mlp_ratio)
+        self.dw = nn.Conv2d(plan.dim, plan.dim, kernel_size, padding=kernel_size // 2, groups=plan.dim)
+        self.fc1 = nn.Linear(plan.dim, hidden)
+        self.act = _activation(act_layer)
+        self.grn = GlobalResponseNorm(hidden) if plan.design.grn else nn.Identity()
+        self.fc2 = nn.Linear(hidden, plan.dim)
+        self.dw_bias, self.fc1_bias, self.act_bias, self.fc2_bias = (plan.fixup_bias() for _ in range(4))
+
+    def layers(self) -> list[dict[str, Tensor]]:
+        return [{"dw": self.dw.weight}, {"fc1": self.fc1.weight}, {"fc2": self.fc2.weight}]
+
+    def forward(self, x: Tensor) -> Tensor:
+        mixed = self.dw(self.dw_bias(x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        hidden = self.act(self.act_bias(self.fc1(self.fc1_bias(self.inner(mixed)))))
+        return self.fc2(self.fc2_bias(self.grn(hidden)))

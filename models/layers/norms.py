@@ -1,0 +1,327 @@
+"""The norms. Each is written once, for tensors whose last axis holds the channels."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from timm.layers import register_notrace_module
+from torch import Tensor, nn
+
+from ..names import Registry
+
+NormFactory = Callable[..., nn.Module]
+Factory = TypeVar("Factory", bound=NormFactory)
+
+DEFAULT_GROUPS = 8
+NORMS: Registry[NormFactory] = Registry(
+    "norm", " A norm of your own exists once the module that registers it has been imported."
+)
+
+
+def register_norm(name: str) -> Callable[[Factory], Factory]:
+    """Registers a module that is built as `Norm(dim)` and acts on the last axis."""
+
+    def register(factory: Factory) -> Factory:
+        NORMS.add(name, factory)
+        if isinstance(factory, type):
+            register_notrace_module(factory)
+        return factory
+
+    return register
+
+
+@torch.fx.wrap
+def widen(x: Tensor) -> Tensor:
+    """`x` in fp32, unless it is already wider."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+class Norm(nn.Module):
+    """A built-in norm: `normalize` in fp32 or wider, then the per-channel gain γ and bias β."""
+
+    axes: ClassVar[tuple[str, ...]] = ()  # what its statistics pool over
+    default_eps: ClassVar[float | None] = None
+    has_gain: ClassVar[bool] = True
+    has_bias: ClassVar[bool] = True
+
+    def __init__(self, dim: int, eps: float | None = None, affine: bool = True) -> None:
+        super().__init__()
+        self.dim = dim
+        self.eps: Any = self.default_eps if eps is None else eps
+        self.weight = nn.Parameter(torch.ones(dim)) if affine and self.has_gain else None
+        self.bias = nn.Parameter(torch.zeros(dim)) if affine and self.has_bias else None
+
+    def normalize(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def gain(self) -> Tensor | None:
+        """The parameter that scales the output, if it stays as initialised until the first update."""
+        return self.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.normalize(widen(x))
+        if self.weight is not None:
+            y = y * self.weight
+        if self.bias is not None:
+            y = y + self.bias
+        return y.to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.dim}" if self.eps is None else f"{self.dim}, eps={self.eps}"
+
+
+@register_norm("layernorm")
+class LayerNorm(Norm):
+    """γ (x − μ) / √(σ² + ε) + β, per token."""
+
+    axes = ("channels",)
+    default_eps = 1e-6
+
+    def forward(self, x: Tensor) -> Tensor:
+        # torch's kernel already accumulates in fp32.
+        return F.layer_norm(x, (self.dim,), self.weight, self.bias, self.eps)
+
+
+@register_norm("layernorm-nobias")
+class LayerNormNoBias(LayerNorm):
+    """LayerNorm without β."""
+
+    has_bias = False
+
+
+@register_norm("layernorm-noaffine")
+class LayerNormNoAffine(LayerNorm):
+    """LayerNorm without γ and β."""
+
+    has_gain = False
+    has_bias = False
+
+
+@register_norm("rmsnorm")
+class RMSNorm(Norm):
+    """γ x / √(mean(x²) + ε), per token."""
+
+    axes = ("channels",)
+    default_eps = 1e-6
+    has_bias = False
+
+    def normalize(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, (self.dim,), None, self.eps)
+
+
+@register_norm("scalenorm")
+class ScaleNorm(Norm):
+    """g x / max(‖x‖, ε), with one scalar g that starts at √d."""
+
+    axes = ("channels",)
+    default_eps = 1e-5
+    has_gain = False
+    has_bias = False
+
+    def __init__(self, dim: int, eps: float | None = None, affine: bool = True) -> None:
+        super().__init__(dim, eps, affine)
+        self.g = nn.Parameter(torch.full((1,), math.sqrt(dim)))
+
+    def gain(self) -> Tensor:
+        return self.g
+
+    def normalize(self, x: Tensor) -> Tensor:
+        return x * (self.g / torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(self.eps))
+
+
+@register_norm("dyt")
+class DynamicTanh(Norm):
+    """γ tanh(α x) + β, with one scalar α that starts at 0.5."""
+
+    def __init__(self, dim: int, eps: float | None = None, affine: bool = True) -> None:
+        super().__init__(dim, eps, affine)
+        self.alpha = nn.Parameter(torch.full((1,), 0.5))
+
+    def normalize(self, x: Tensor) -> Tensor:
+        return torch.tanh(self.alpha * x)
+
+
+@register_norm("derf")
+class DynamicErf(DynamicTanh):
+    """γ erf(α x + s) + β, with scalars α and s that start at 0.5 and 0."""
+
+    def __init__(self, dim: int, eps: float | None = None, affine: bool = True) -> None:
+        super().__init__(dim, eps, affine)
+        self.shift = nn.Parameter(torch.zeros(1))
+
+    def normalize(self, x: Tensor) -> Tensor:
+        return torch.erf(self.alpha * x + self.shift)
+
+
+@register_norm("actnorm")
+class ActNorm(Norm):
+    """x exp(a) + b, with a and b set once so that the first training batch comes out standardised."""
+
+    default_eps = 1e-5
+    has_gain = False
+    has_bias = False
+    initialized: Tensor
+
+    def __init__(self, dim: int, eps: float | None = None, affine: bool = True) -> None:
+        super().__init__(dim, eps, affine)
+        self.log_scale = nn.Parameter(torch.zeros(dim))
+        self.shift = nn.Parameter(torch.zeros(dim))
+        self.register_buffer("initialized", torch.zeros(1, dtype=torch.uint8))
+        # The buffer is the truth. This flag spares reading it, which would sync and break compiled graphs.
+        self._may_need_init = True
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._may_need_init = True
+
+    @torch.no_grad()
+    def _initialize(self, x: Tensor) -> None:
+        var, mean = torch.var_mean(x.reshape(-1, self.dim), dim=0, correction=0)
+        if dist.is_available() and dist.is_initialized():
+            local_mean, mean = mean, _mean_over_ranks(mean)
+            var = _mean_over_ranks(var + (local_mean - mean).square())
+        # A constant channel has no scale to measure; the formula would amplify it by ε^-½.
+        log_scale = torch.where(var > 0, -0.5 * torch.log(var + self.eps), 0.0)
+        done = self.initialized.bool()
+        self.log_scale.copy_(torch.where(done, self.log_scale, log_scale))
+        self.shift.copy_(torch.where(done, self.shift, -mean * log_scale.exp()))
+        self.initialized.fill_(1)
+
+    def normalize(self, x: Tensor) -> Tensor:
+        if self.training and self._may_need_init:
+            self._initialize(x)
+            self._may_need_init = False
+        return x * widen(self.log_scale).exp() + self.shift
+
+
+def _mean_over_ranks(value: Tensor) -> Tensor:
+    total = value.clone()
+    dist.all_reduce(total)
+    return total / dist.get_world_size()
+
+
+@register_norm("affine")
+class Affine(Norm):
+    """γ x + β."""
+
+    def normalize(self, x: Tensor) -> Tensor:
+        return x
+
+
+@register_norm("batchnorm")
+class BatchNorm(Norm):
+    """γ (x − μ) / √(σ² + ε) + β, per channel over the batch; running statistics in evaluation."""
+
+    axes = ("batch", "tokens")
+    default_eps = 1e-5
+
+    def __init__(self, dim: int, eps: float | None = None, affine: bool = True) -> None:
+        super().__init__(dim, eps, affine)
+        # A child, not a base class: SyncBatchNorm's conversion then keeps our layout.
+        self.statistics = nn.BatchNorm1d(dim, self.eps, affine=False)
+
+    def normalize(self, x: Tensor) -> Tensor:
+        # The kernel accumulates in fp32, but wants its input no wider than its buffers.
+        rows = x.reshape(-1, self.dim).type_as(self.statistics.running_mean)  # type: ignore[arg-type]
+        return self.statistics(rows).view_as(x)
+
+
+@register_norm("groupnorm")
+class GroupNorm(Norm):
+    """γ (x − μ) / √(σ² + ε) + β, per image and group of channels, over all tokens."""
+
+    axes = ("tokens", "channels")
+    default_eps = 1e-5
+
+    def __init__(
+        self, dim: int, eps: float | None = None, affine: bool = True, groups: int = DEFAULT_GROUPS
+    ) -> None:
+        super().__init__(dim, eps, affine)
+        if groups < 1 or dim % groups:
+            raise ValueError(f"norm_groups={groups} does not divide a width of {dim}.")
+        self.groups = groups
+
+    def normalize(self, x: Tensor) -> Tensor:
+        grouped = x.reshape(x.shape[0], -1, self.groups, self.dim // self.groups)
+        if self.groups == self.dim:
+            torch._assert(grouped.shape[1] > 1, "groupnorm got one token and has one channel a group")
+        moments = torch.var_mean(grouped, dim=(1, 3), correction=0, keepdim=True)
+        return ((grouped - moments[1]) * torch.rsqrt(moments[0] + self.eps)).view_as(x)
+
+
+@register_norm("none")
+class NoNorm(nn.Identity):
+    """The identity."""
+
+    axes = ()
+
+
+NORMS.seal()
+
+
+def _is_built_in(factory: NormFactory) -> bool:
+    return isinstance(factory, type) and issubclass(factory, Norm)
+
+
+def takes_eps(name: str) -> bool:
+    factory = NORMS[name]
+    if _is_built_in(factory):
+        return getattr(factory, "default_eps", None) is not None
+    return "eps" in inspect.signature(factory).parameters
+
+
+def is_per_token(name: str) -> bool:
+    """Whether a token's output depends on that token alone. A user's norm may declare `axes` too."""
+    return not {"batch", "tokens"} & set(getattr(NORMS[name], "axes", ()))
+
+
+def create_norm(
+    name: str,
+    dim: int,
+    eps: float | None = None,
+    *,
+    groups: int | None = None,
+    affine: bool = True,
+    single_token: bool = False,
+) -> nn.Module:
+    """Builds a norm over the last axis.
+
+    `affine=False` drops a built-in norm's γ and β. `single_token` says that it will see one token an image.
+    """
+    name = NORMS.resolve(name)
+    factory = NORMS[name]
+    arguments: dict[str, Any] = {"affine": affine} if _is_built_in(factory) else {}
+    if eps is not None:
+        if not takes_eps(name):
+            raise ValueError(f"The norm {name!r} has no epsilon to set.")
+        if not 0 <= eps < math.inf:
+            raise ValueError(f"eps must be a finite number of at least 0, not {eps!r}.")
+        arguments["eps"] = eps
+    if groups is not None:
+        if factory is not GroupNorm:
+            raise ValueError(f"The norm {name!r} has no groups to set.")
+        arguments["groups"] = groups
+    norm: Any = factory(dim, **arguments)
+    if not isinstance(norm, nn.Module):
+        raise ValueError(f"The norm {name!r} must build an nn.Module, but gave {type(norm).__name__}.")
+
+    axes = getattr(norm, "axes", ())
+    is_single = {"channels": dim == getattr(norm, "groups", 1), "tokens": single_token}
+    if axes and all(is_single.get(axis, False) for axis in axes):
+        raise ValueError(
+            f"{name} takes its statistics over {' and '.join(axes)}, which hold a single value "
+            f"at a site of width {dim}: its output would not depend on the size of its input."
+        )
+    # Lets describe(), swap_norms() and the init rules find norms of any class, and rebuild them.
+    vars(norm)["normzoo_kind"] = name
+    vars(norm)["normzoo_site"] = {"dim": dim, "affine": affine, "single_token": single_token}
+    return norm
+
+
+def kind_of(module: nn.Module) -> str | None:
+    """The name under which `create_norm` built this module, if it did."""
+    return vars(module).get("normzoo_kind")

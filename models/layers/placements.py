@@ -1,0 +1,120 @@
+"""Placements, as data: which norm slots a branch fills, and how it is weighted."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..names import Registry
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a branch sits."""
+
+    role: str  # "attention", "mlp" or "conv"
+    index: int  # of its block, from 1; CaiT's class-attention blocks carry on past `depth`
+    depth: int  # L, the number of blocks
+    branches: int  # B, the number of branches in those blocks: 2L in a ViT, L in a ConvNeXt
+
+
+@dataclass(frozen=True)
+class Slots:
+    """out = sum(skip · x + gate · after(F(input_scale · before(x)))), with `inner` inside F."""
+
+    before: bool = False
+    inner: bool = False
+    after: bool = False
+    sum: bool = False
+    skip: float = 1.0
+    input_scale: float = 1.0
+    init_scale: float = 1.0  # multiplies the initial v, out, fc1 and fc2 weights
+    head_gain: bool = False  # a learned scalar for each attention head
+    parallel: bool = False  # attention and MLP read one `before` and join one sum
+
+
+Placement = Callable[[Site], Slots]
+
+PLACEMENTS: Registry[Placement] = Registry(
+    "placement", " A placement of your own exists once the module that registers it has been imported."
+)
+
+
+def register_placement(name: str) -> Callable[[Placement], Placement]:
+    """Registers a function from a `Site` to its `Slots`."""
+
+    def register(placement: Placement) -> Placement:
+        PLACEMENTS.add(name, placement)
+        return placement
+
+    return register
+
+
+@register_placement("pre")
+def pre(site: Site) -> Slots:
+    """x + F(N(x))"""
+    return Slots(before=True)
+
+
+@register_placement("post")
+def post(site: Site) -> Slots:
+    """N(x + F(x))"""
+    return Slots(sum=True)
+
+
+@register_placement("res-post")
+def res_post(site: Site) -> Slots:
+    """x + N(F(x))"""
+    return Slots(after=True)
+
+
+@register_placement("sandwich")
+def sandwich(site: Site) -> Slots:
+    """x + N(F(N(x)))"""
+    return Slots(before=True, after=True)
+
+
+@register_placement("inner")
+def inner(site: Site) -> Slots:
+    """x + F(x), with N inside F"""
+    return Slots(inner=True)
+
+
+@register_placement("subln")
+def subln(site: Site) -> Slots:
+    """x + F(N(x)), with N inside F too and larger initial weights"""
+    return Slots(before=True, inner=True, init_scale=math.sqrt(math.log(site.branches)))
+
+
+@register_placement("normformer")
+def normformer(site: Site) -> Slots:
+    """sandwich with head gains for attention; N before and inside the other branches"""
+    if site.role == "attention":
+        return Slots(before=True, after=True, head_gain=True)
+    return Slots(before=True, inner=True)
+
+
+@register_placement("deepnorm")
+def deepnorm(site: Site) -> Slots:
+    """N(α x + F(x)), with smaller initial weights"""
+    return Slots(sum=True, skip=site.branches**0.25, init_scale=(4 * site.branches) ** -0.25)
+
+
+@register_placement("mix")
+def mix(site: Site) -> Slots:
+    """post in the first quarter of the blocks, then pre"""
+    return post(site) if site.index <= max(1, site.depth // 4) else pre(site)
+
+
+@register_placement("ln-scaling")
+def ln_scaling(site: Site) -> Slots:
+    """x + F(N(x) / √l) in block l"""
+    return Slots(before=True, input_scale=site.index**-0.5)
+
+
+@register_placement("parallel")
+def parallel(site: Site) -> Slots:
+    """x + Attention(N(x)) + MLP(N(x)), with one N"""
+    return Slots(before=True, parallel=True)
+
+
+PLACEMENTS.seal()

@@ -1,0 +1,167 @@
+"""The one residual unit, the branches that it wraps, and the block that owns both.
+
+h   = modulate(before([x; context]))
+out = sum(skip · x + Σ drop_path(gate · after(F(h))))
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from timm.layers import DropPath
+from torch import Tensor, nn
+
+from ..design import Design
+from .conditioning import Modulation, modulate
+from .gates import GATES, Gate
+from .placements import Slots
+
+
+@dataclass(frozen=True)
+class BlockPlan:
+    """What the parts of one block share."""
+
+    design: Design
+    dim: int
+    index: int  # from 1
+    drop_path: float = 0.0
+    single_token: bool = False  # the stream is CaiT's class token
+
+    def norm(self, filled: bool, dim: int | None = None) -> nn.Module:
+        if not filled:
+            return nn.Identity()
+        return self.design.make_norm(self.design.norm, dim or self.dim, single_token=self.single_token)
+
+    def gate(self, per_block: bool) -> nn.Module:
+        kind, init = self.design.gate, self.design.gate_init
+        if init is None or GATES[kind].per_block != per_block:
+            return nn.Identity()
+        return Gate(kind, self.dim, init)
+
+    def fixup_bias(self) -> nn.Module:
+        return ScalarBias() if self.design.init == "fixup" else nn.Identity()
+
+
+class ScalarBias(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.bias
+
+
+class Branch(nn.Module):
+    """F. It also holds the modules that `Residual` applies to its output, so that a branch's
+    parameters have the same names under every placement."""
+
+    role: ClassVar[str]
+    reads_context: ClassVar[bool] = False
+    sequential: bool = False  # stays out of a parallel sum
+
+    def __init__(self, plan: BlockPlan, inner_dim: int) -> None:
+        super().__init__()
+        self.slots: Slots = plan.design.slots(self.role, plan.index)
+        self.inner = plan.norm(self.slots.inner, inner_dim)
+        self.after = plan.norm(self.slots.after)
+        self.fixup_gain = Gate("skipinit", plan.dim, 1.0) if plan.design.init == "fixup" else nn.Identity()
+        self.gate = plan.gate(per_block=False)
+        # Always a module of its own: a hook here sees what the branch adds to the stream.
+        self.drop_path = DropPath(plan.drop_path)
+
+    def layers(self) -> list[dict[str, Tensor]]:
+        """The weights by role (`q`, `k`, `v`, `out`, `dw`, `fc1`, `fc2`): a dict for each layer in series."""
+        raise NotImplementedError
+
+
+class Residual(nn.Module):
+    def __init__(self, plan: BlockPlan, branches: Sequence[Branch]) -> None:
+        super().__init__()
+        design, slots = plan.design, branches[0].slots
+        self.reads_context = any(branch.reads_context for branch in branches)
+        self.skip = slots.skip
+        self.input_scale = slots.input_scale
+        self.before = design.make_norm(
+            design.norm if slots.before else "none",
+            plan.dim,
+            affine=not design.modulated,
+            single_token=plan.single_token and not self.reads_context,
+        )
+        self.sum = plan.norm(slots.sum)
+        # adaLN's vectors: a shift and a scale, then adaLN-Zero's gate for each branch.
+        gates = len(branches) if design.conditioning == "adaln-zero" else 0
+        self.num_modulations = 2 + gates if design.modulated else 0
+
+    def forward(
+        self,
+        x: Tensor,
+        branches: Sequence[Branch],
+        block_gate: nn.Module,
+        context: Tensor | None = None,
+        modulations: Sequence[Tensor] = (),
+    ) -> Tensor:
+        h = self.before(x if context is None else torch.cat([x, context], dim=1))
+        if self.input_scale != 1:
+            h = h * self.input_scale
+        if modulations:
+            h = modulate(h, shift=modulations[0], scale=modulations[1])
+        own = h if context is None else h[:, : x.shape[1]]
+
+        out = x if self.skip == 1 else x * self.skip
+        for position, branch in enumerate(branches):
+            update = branch(own, h) if branch.reads_context else branch(own)
+            update = block_gate(branch.gate(branch.fixup_gain(branch.after(update))))
+            if len(modulations) > 2:
+                update = update * modulations[2 + position]
+            out = out + branch.drop_path(update)
+        return self.sum(out)
+
+
+class Block(nn.Module):
+    """Named branches, each in a `Residual` called `<name>_res`, or two in one when parallel."""
+
+    def __init__(self, plan: BlockPlan, **branches: Branch) -> None:
+        super().__init__()
+        design = plan.design
+        self.sublayers = _group_into_sublayers(branches)
+        for names in self.sublayers:
+            self.add_module(f"{names[0]}_res", Residual(plan, [branches[name] for name in names]))
+            for name in names:
+                self.add_module(name, branches[name])
+        self.gate = plan.gate(per_block=True)
+        vectors = sum(module.num_modulations for module in self.children() if isinstance(module, Residual))
+        self.modulation = Modulation(plan.dim, vectors) if vectors else None
+        every = design.stream_norm_every
+        self.stream_norm = plan.norm(every > 0 and plan.index % every == 0 and plan.index <= design.depth)
+
+    def forward(self, x: Tensor, context: Tensor | None = None, condition: Tensor | None = None) -> Tensor:
+        modulations = self.modulation(condition) if self.modulation is not None else []
+        for names in self.sublayers:
+            residual = getattr(self, f"{names[0]}_res")
+            x = residual(
+                x,
+                [getattr(self, name) for name in names],
+                self.gate,
+                context if residual.reads_context else None,
+                modulations[: residual.num_modulations],
+            )
+            modulations = modulations[residual.num_modulations :]
+        return self.stream_norm(x)
+
+
+def _group_into_sublayers(branches: Mapping[str, Branch]) -> list[tuple[str, ...]]:
+    together = tuple(
+        name for name, branch in branches.items() if branch.slots.parallel and not branch.sequential
+    )
+    shared = {
+        (slots.before, slots.sum, slots.skip, slots.input_scale)
+        for slots in (branches[name].slots for name in together)
+    }
+    if len(together) == 1 or len(shared) > 1:
+        raise ValueError(
+            "A parallel placement must give attention and MLP the same parallel, before, sum, skip and "
+            "input_scale, because they share one residual sum."
+        )
+    groups = [together if name in together else (name,) for name in branches]
+    return list(dict.fromkeys(groups))

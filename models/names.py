@@ -1,0 +1,79 @@
+"""Names as people type them: registries, suggestions and switch words."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+ON_WORDS = ("true", "yes", "on")
+OFF_WORDS = ("false", "no", "off", "none", "null")
+
+
+def _skeleton(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name).lower()
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, with a leading space; empty if none is near."""
+    nearest = difflib.get_close_matches(str(name).lower(), list(valid), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def as_switch(value: object) -> bool | None:
+    """The boolean that a value spells, or None if it spells neither."""
+    word = str(value).strip().lower()
+    return True if word in ON_WORDS else False if word in OFF_WORDS else None
+
+
+def choose(what: str, value: object, valid: Iterable[str], hint: str = "") -> str:
+    """The valid name that `value` spells, whatever its case, hyphens and underscores."""
+    names = {_skeleton(name): name for name in valid}
+    if _skeleton(str(value)) in names:
+        return names[_skeleton(str(value))]
+    if "none" in names and as_switch(value) is False:
+        return "none"
+    listed = ", ".join(name or "''" for name in names.values())
+    raise ValueError(f"Unknown {what} {value!r}.{suggest(value, names.values())} Valid: {listed}.{hint}")
+
+
+class Registry(Generic[T]):
+    """Entries by name, in the order of registration."""
+
+    def __init__(self, what: str, hint: str = "") -> None:
+        self.what = what
+        self.hint = hint
+        self._entries: dict[str, T] = {}
+        self._sealed: frozenset[str] = frozenset()
+
+    def add(self, name: str, entry: T) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w.-]*", name):
+            raise ValueError(
+                f"A {self.what} needs a name of letters, digits, '.', '-' and '_', not {name!r}."
+            )
+        if name not in self._entries and (as_switch(name) is not None or name == "auto") and self._sealed:
+            raise ValueError(f"{name!r} is a reserved word; choose another name for the {self.what}.")
+        for known, old in self._entries.items():
+            # A notebook cell that is run again defines the same thing anew, and may replace it.
+            redefined = known == name and known not in self._sealed and _origin(old) == _origin(entry)
+            if _skeleton(known) == _skeleton(name) and not redefined:
+                raise ValueError(f"The {self.what} {known!r} is already registered; choose another name.")
+        self._entries[name] = entry
+
+    def seal(self) -> None:
+        """Marks the present entries as built in, so that nothing replaces them."""
+        self._sealed = frozenset(self._entries)
+
+    def names(self) -> list[str]:
+        return list(self._entries)
+
+    def resolve(self, name: object) -> str:
+        return choose(self.what, name, self._entries, self.hint)
+
+    def __getitem__(self, name: object) -> T:
+        return self._entries[self.resolve(name)]
+
+
+def _origin(entry: object) -> tuple[object, object]:
+    return getattr(entry, "__module__", None), getattr(entry, "__qualname__", id(entry))

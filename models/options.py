@@ -1,0 +1,127 @@
+"""The zoo's options: their names, the values they take, and timm's spellings of them."""
+
+import math
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from .layers.gates import GATES
+from .layers.norms import NORMS
+from .layers.placements import PLACEMENTS
+from .names import as_switch, choose
+
+INITS = ("default", "xavier", "fixup", "t-fixup")
+CONDITIONINGS = ("adaln-zero", "adaln", "cross-attention", "in-context")
+SIZE_LISTS = ("depths", "dims", "kernel_sizes")
+
+
+def switch(name: str, value: Any) -> bool:
+    state = bool(value) if value in (0, 1) else as_switch(value)
+    if state is None:
+        raise ValueError(f"{name} must be true or false, not {value!r}.")
+    return state
+
+
+def number(name: str, value: Any, minimum: float = -math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite number, not {value!r}.")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum:g}, not {value!r}.")
+    return float(value)
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def _side_norm(name: str, value: Any, *extra: str) -> str | bool:
+    """A norm outside the placement's slots: True stands for the model's own norm."""
+    if as_switch(value):
+        return True
+    return choose(name, value, [*NORMS.names(), *extra], NORMS.hint)
+
+
+Parser = Callable[[str, Any], Any]
+
+
+def _or_auto(parse: Parser) -> Parser:
+    return lambda name, value: "auto" if str(value).lower() == "auto" else parse(name, value)
+
+
+_PARSERS: dict[str, Parser] = {
+    "norm": lambda name, value: NORMS.resolve(value),
+    "placement": lambda name, value: PLACEMENTS.resolve(value),
+    "gate": lambda name, value: GATES.resolve(value),
+    "gate_init": _or_auto(number),
+    "init": lambda name, value: choose(name, value, INITS),
+    "qk_norm": lambda name, value: _side_norm(name, value, "cosine"),
+    "qkv_bias": switch,
+    "norm_eps": _or_auto(lambda name, value: number(name, value, minimum=0)),
+    "norm_groups": _or_auto(count),
+    "after_norm_init": _or_auto(number),
+    "stream_norm_every": lambda name, value: 0 if as_switch(value) is False else count(name, value, 0),
+    "embed_norm": _or_auto(_side_norm),
+    "final_norm": _or_auto(_side_norm),
+    "fixnorm": switch,
+    "downsample_norm": _or_auto(_side_norm),
+    "grn": switch,
+    "conditioning": lambda name, value: choose(name, value, CONDITIONINGS),
+    "zero_init": switch,
+}
+OPTION_NAMES = tuple(_PARSERS)
+
+
+def parse_option(name: str, value: Any) -> Any:
+    """The canonical form of an option's value."""
+    return _PARSERS[name](name, value)
+
+
+_REFUSED_TIMM_ARGUMENTS = {
+    "pre_norm": "embed_norm",
+    "embed_norm_layer": "embed_norm",
+    "scale_attn_norm": "placement='subln'",
+    "scale_mlp_norm": "placement='subln'",
+    "block_fn": "placement",
+    "block_layers": "placement",
+    "weight_init": "init",
+    "fix_init": "init",
+}
+
+
+def _from_timm(name: str, value: Any) -> dict[str, Any]:
+    if name in _REFUSED_TIMM_ARGUMENTS:
+        raise ValueError(f"timm's {name} is not taken here; use {_REFUSED_TIMM_ARGUMENTS[name]}.")
+    if name == "use_grn":
+        return {"grn": value}
+    if name == "norm_layer":
+        if not isinstance(value, str):
+            raise ValueError(
+                "A class as norm_layer could not be saved with the model. Use norm='layernorm' or another "
+                "name from normzoo.list_norms(); normzoo.register_norm adds your own."
+            )
+        return {"norm": value.lower().removesuffix("2d")}
+    if name in ("init_values", "ls_init_value"):
+        if as_switch(value) is False:
+            return {"gate": "none"}
+        if value == 0:
+            raise ValueError(
+                f"{name}=0 removes LayerScale from some timm models and zeroes it in others. "
+                "Use gate='none', or gate='layerscale' with gate_init=0."
+            )
+        return {"gate": "layerscale", "gate_init": value}
+    return {name: value}
+
+
+def canonical_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Model arguments with timm's spellings translated and the options' values made canonical."""
+    result: dict[str, Any] = {}
+    source: dict[str, str] = {}
+    for given_name, given_value in arguments.items():
+        for name, value in _from_timm(given_name, given_value).items():
+            value = parse_option(name, value) if name in _PARSERS else value
+            if name in result and result[name] != value:
+                raise ValueError(f"{source[name]} and {given_name} both set {name}, differently. Give one.")
+            result[name], source[name] = value, given_name
+    return result

@@ -1,0 +1,101 @@
+"""The stamp that weights carry, and the check that they belong in the model that loads them."""
+
+import json
+import logging
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .design import NORM_OPTIONS, Design
+
+STAMP_KEY = "_extra_state"
+_logger = logging.getLogger("normzoo")
+
+
+class WeightsMismatchError(ValueError, RuntimeError):
+    """The weights were made for another design. Also a RuntimeError, as torch's loading errors are."""
+
+
+def encode(stamp: Mapping[str, Any]) -> Tensor:
+    """JSON as bytes in a tensor, which every checkpoint format can hold."""
+    return torch.tensor(list(json.dumps(stamp, sort_keys=True).encode()), dtype=torch.uint8, device="cpu")
+
+
+def decode(stamp: Tensor) -> dict[str, Any]:
+    try:
+        # Scripts that average or cast checkpoints turn every tensor into floats.
+        return dict(json.loads(bytes(stamp.float().round().int().tolist())))
+    except (ValueError, TypeError) as error:
+        raise WeightsMismatchError(f"The weights' stamp ({STAMP_KEY}) is damaged: {error}") from None
+
+
+def twin_stamp(design: Design, placement: str) -> dict[str, Any]:
+    """What unstamped weights are taken to be. What their keys show, such as a gate, is left to the keys."""
+    stamp = {name: "layernorm" for name in NORM_OPTIONS if getattr(design, name) != "none"}
+    stamp |= {"norm": "layernorm", "placement": placement}
+    if design.conditioning != "none":
+        stamp |= {"conditioning": "adaln-zero", "final_norm": "layernorm"}
+    return stamp | {"fixnorm": False}
+
+
+def reconcile(
+    weights: Mapping[str, Tensor],
+    saved_stamp: Mapping[str, Any],
+    own: Mapping[str, Tensor],
+    own_stamp: Mapping[str, Any],
+    head_prefixes: tuple[str, ...],
+    transfer: bool,
+) -> dict[str, Tensor]:
+    """The tensors to load in place of `weights`. Keys of the head are left to the caller's `strict`."""
+    differences = [
+        f"{name} is {value!r} in the weights and {own_stamp.get(name)!r} in the model"
+        for name, value in saved_stamp.items()
+        if own_stamp.get(name) != value
+    ]
+    fitting = {key for key in weights if key in own and weights[key].shape == own[key].shape}
+    unused = [key for key in weights if key not in fitting]
+    unfilled = [key for key in own if key not in fitting]
+    if transfer:
+        _logger.warning(
+            "Transferred %d of the model's %d tensors (%s).\n  Not carried over: %s\n  Left as initialised: %s",
+            len(fitting),
+            len(own),
+            "; ".join(differences) or "the options are the same",
+            _summarize(unused),
+            _summarize(unfilled),
+        )
+        return {key: weights[key] if key in fitting else value for key, value in own.items()}
+
+    if not differences:
+        key_problems = {
+            "they lack": [key for key in unfilled if key not in weights],
+            "the model has no place for": [key for key in unused if key not in own],
+            "the shapes differ for": [key for key in unused if key in own],
+        }
+        for problem, keys in key_problems.items():
+            if backbone := [key for key in keys if not key.startswith(head_prefixes)]:
+                differences.append(f"{problem} {_summarize(backbone, limit=6)}")
+    if differences:
+        raise WeightsMismatchError(
+            f"These weights do not belong in this model: {'; '.join(differences)}. Build the model with the "
+            "options that the weights were trained with, or with transfer=True to load the tensors that fit."
+        )
+    return dict(weights)
+
+
+def _summarize(keys: Iterable[str], limit: int | None = None) -> str:
+    """Keys, with those that differ only in the numbers of their stage and block folded into one."""
+    groups: dict[str, list[str]] = {}
+    for key in keys:
+        pattern = ".".join("*" if part.isdigit() else part for part in key.split("."))
+        groups.setdefault(pattern, []).append(key)
+    names = [_fold(pattern, members) for pattern, members in groups.items()]
+    if limit is not None and len(names) > limit:
+        names[limit:] = [f"and {len(names) - limit} more"]
+    return ", ".join(names) or "nothing"
+
+
+def _fold(pattern: str, members: Collection[str]) -> str:
+    return next(iter(members)) if len(members) == 1 else f"{pattern} ({len(members)} tensors)"

@@ -1,0 +1,228 @@
+"""What ViT, CaiT and DiT share: patches in, a stack of blocks, and timm's access to its features."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from timm.layers import PatchEmbed, resample_abs_pos_embed, to_2tuple, trunc_normal_
+from timm.models import vision_transformer
+from timm.models._features import feature_take_indices
+from timm.models._input import update_model_input_size
+from torch import Tensor, nn
+
+from .base import ZooModel
+from .design import Design
+from .initialization import Layer, initialize, truncated_normal
+from .layers.ends import UnitLength, create_classifier
+from .layers.residual import Block
+from .names import choose
+
+Size = int | Sequence[int]
+Indices = int | list[int] | None
+Conditioning = tuple[Tensor | None, ...]  # a block's arguments after the stream
+
+
+def check_patches(img_size: Size, patch_size: Size) -> None:
+    if any(side % patch for side, patch in zip(to_2tuple(img_size), to_2tuple(patch_size), strict=True)):
+        raise ValueError(
+            f"patch_size={patch_size} does not divide img_size={img_size}: pixels would be cut off."
+        )
+
+
+class Transformer(ZooModel):
+    first_conv = "patch_embed.proj"
+    num_prefix_tokens = 0  # in the stream of `blocks`
+    pos_embed: Tensor
+    norm: nn.Module
+
+    def __init__(
+        self,
+        design: Design,
+        img_size: Size,
+        patch_size: Size,
+        in_chans: int,
+        num_classes: int,
+        embed_dim: int,
+        num_heads: int,
+        blocks: Iterable[Block],
+    ) -> None:
+        super().__init__(design, in_chans, num_classes)
+        check_patches(img_size, patch_size)
+        self.num_features = self.head_hidden_size = self.embed_dim = embed_dim
+        self.num_heads = num_heads
+        self.patch_embed: Any = PatchEmbed(to_2tuple(img_size), to_2tuple(patch_size), in_chans, embed_dim)
+        self.embed_norm = design.make_norm(design.embed_norm, embed_dim)
+        self.fixnorm = UnitLength() if design.fixnorm else nn.Identity()
+        self.blocks: Any = nn.Sequential(*blocks)
+        self._describe_features()
+
+    def _describe_features(self) -> None:
+        reduction = self.patch_embed.feat_ratio()
+        self.feature_info = [
+            {"module": f"blocks.{i}", "num_chs": self.embed_dim, "reduction": reduction}
+            for i in range(len(self.blocks))
+        ]
+
+    def embed(self, x: Tensor, **conditioning: Any) -> tuple[Tensor, Conditioning]:
+        """The tokens that enter the first block, and what each block is given beside them."""
+        raise NotImplementedError
+
+    def finish(self, x: Tensor, conditioning: Conditioning) -> Tensor:
+        """From the last block's output to `forward_features`' output."""
+        return self.norm(x)
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        raise NotImplementedError
+
+    def prune_head(self) -> None:
+        raise NotImplementedError
+
+    def resize_positions(self, old_grid: tuple[int, int]) -> None:
+        raise NotImplementedError
+
+    def enter_stream(self, tokens: Tensor) -> Tensor:
+        # The patch convolution's output is transposed, and every later sum would inherit its strides.
+        return self.fixnorm(self.embed_norm(tokens.contiguous()))
+
+    def run_blocks(self, x: Tensor, conditioning: Conditioning) -> Tensor:
+        for block in self.blocks:
+            x = self.run_block(block, x, *conditioning)
+        return self.finish(x, conditioning)
+
+    def stamp(self) -> dict[str, Any]:
+        return super().stamp() | {"num_heads": self.num_heads}
+
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any] | Callable[[str], float]:
+        return {
+            "stem": r"^cls_token|^pos_embed|^patch_embed|^embed_norm|^[ty]_embedder",
+            "blocks": [(r"^blocks\.(\d+)", None), (r"^norm", (99999,))],
+        }
+
+    def set_input_size(self, img_size: Size | None = None, patch_size: Size | None = None) -> None:
+        check_patches(img_size or self.patch_embed.img_size, patch_size or self.patch_embed.patch_size)
+        old_grid = self.patch_embed.grid_size
+        self.patch_embed.set_input_size(img_size=img_size, patch_size=patch_size)
+        if self.patch_embed.grid_size != old_grid:
+            self.resize_positions(old_grid)
+        self._describe_features()
+        update_model_input_size(self, self.patch_embed.img_size, patch_size=patch_size)
+
+    def forward_intermediates(
+        self,
+        x: Tensor,
+        indices: Indices = None,
+        *,
+        return_prefix_tokens: bool = False,
+        norm: bool = False,
+        stop_early: bool = False,
+        output_fmt: str = "NCHW",
+        intermediates_only: bool = False,
+        output_dict: bool = False,
+        **conditioning: Any,
+    ) -> Any:
+        """The outputs of the chosen blocks, with timm's arguments and results."""
+        output_fmt = choose("output_fmt", output_fmt, ("NCHW", "NLC"))
+        taken, last = feature_take_indices(len(self.blocks), indices)
+        grid = self.patch_embed.dynamic_feat_size(x.shape[-2:])
+        x, block_inputs = self.embed(x, **conditioning)
+        maps, prefixes = [], []
+        for index, block in enumerate(list(self.blocks)[: last + 1 if stop_early else None]):
+            x = self.run_block(block, x, *block_inputs)
+            if index in taken:
+                tokens = self.norm(x) if norm else x
+                prefixes.append(tokens[:, : self.num_prefix_tokens])
+                patches = tokens[:, self.num_prefix_tokens :]
+                as_map = output_fmt == "NCHW"
+                maps.append(patches.transpose(1, 2).unflatten(2, grid).contiguous() if as_map else patches)
+
+        with_prefixes = return_prefix_tokens and self.num_prefix_tokens > 0
+        if output_dict:
+            result: dict[str, Any] = {"image_intermediates": maps}
+            if with_prefixes:
+                result["image_intermediates_prefix"] = prefixes
+            if not intermediates_only:
+                result["image_features"] = self.finish(x, block_inputs)
+            return result
+        intermediates = list(zip(maps, prefixes, strict=True)) if with_prefixes else maps
+        return intermediates if intermediates_only else (self.finish(x, block_inputs), intermediates)
+
+    def prune_intermediate_layers(
+        self, indices: Indices = 1, prune_norm: bool = False, prune_head: bool = True
+    ) -> list[int]:
+        taken, last = feature_take_indices(len(self.blocks), indices)
+        self.blocks = self.blocks[: last + 1]
+        if prune_norm:
+            self.norm = nn.Identity()
+        if prune_head:
+            self.prune_head()
+        return taken
+
+
+class TransformerClassifier(Transformer):
+    """Adds learned positions, a class token, pooling and a classifier."""
+
+    pools: ClassVar[tuple[str, ...]]
+    cls_token: Tensor | None
+    fc_norm: nn.Module
+
+    def add_ends(
+        self, global_pool: str, cls_token_std: float | None, drop_rate: float, pos_drop_rate: float
+    ) -> None:
+        """Completes the model and initialises it. Without `cls_token_std` there is no class token."""
+        positions = self.patch_embed.num_patches + self.num_prefix_tokens
+        self.pos_embed = nn.Parameter(trunc_normal_(torch.empty(1, positions, self.embed_dim), std=0.02))
+        self.cls_token = None
+        if cls_token_std is not None:
+            self.cls_token = nn.Parameter(torch.randn(1, 1, self.embed_dim) * cls_token_std)
+        self.pos_drop = nn.Dropout(pos_drop_rate)
+        self.head_drop = nn.Dropout(drop_rate)
+        embeddings = [tensor for tensor in (self.pos_embed, self.cls_token) if tensor is not None]
+        initialize(self, self.design, _linears_only, self.patch_embed.proj, embeddings)
+        self.reset_classifier(self.num_classes, global_pool)
+
+    def no_weight_decay(self) -> set[str]:
+        return {"pos_embed", "cls_token"}
+
+    def get_classifier(self) -> nn.Module:
+        return self.head
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        if global_pool is not None:
+            global_pool = choose("global_pool", global_pool, self.pools)
+            if global_pool == "token" and self.cls_token is None:
+                raise ValueError("global_pool='token' needs the class token; use global_pool='avg'.")
+            self.global_pool = global_pool
+        self.num_classes = num_classes
+        self.head = self.adopt(create_classifier(self.design, self.embed_dim, num_classes))
+
+    def prune_head(self) -> None:
+        self.fc_norm = nn.Identity()
+        self.reset_classifier(0, "")
+
+    def resize_positions(self, old_grid: tuple[int, int]) -> None:
+        resized = resample_abs_pos_embed(
+            self.pos_embed, self.patch_embed.grid_size, list(old_grid), self.num_prefix_tokens
+        )
+        self.pos_embed = nn.Parameter(resized, self.pos_embed.requires_grad)
+
+    def adapt_pretrained(self, weights: dict[str, Any]) -> dict[str, Tensor]:
+        return super().adapt_pretrained(vision_transformer.checkpoint_filter_fn(weights, self))  # type: ignore[arg-type]
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        return self.run_blocks(*self.embed(x))
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        prefix_tokens = 0 if self.cls_token is None else 1
+        x = self.head_drop(
+            self.fc_norm(vision_transformer.global_pool_nlc(x, self.global_pool, prefix_tokens))
+        )
+        return x if pre_logits else self.head(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(x))
+
+
+def _linears_only(layer: Layer) -> None:
+    # As in the twins, the patch convolution keeps torch's own initialisation.
+    if isinstance(layer, nn.Linear):
+        truncated_normal(layer)

@@ -1,0 +1,115 @@
+"""The Vision Transformer (Dosovitskiy et al., 2021)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from timm.layers import calculate_drop_path_rates, resample_abs_pos_embed
+from timm.models._input import update_model_args
+from torch import Tensor, nn
+
+from .catalog import register, small_image_cfg
+from .design import Family, resolve_design
+from .layers.attention import SelfAttention
+from .layers.mlp import Mlp
+from .layers.residual import Block, BlockPlan
+from .names import choose
+from .transformer import Conditioning, Size, TransformerClassifier
+
+ATTENTION_DEFAULTS = {"qk_norm": "none", "qkv_bias": True}
+NORM_KEYS = ((r"\.norm1\.", ".attn_res.before."), (r"\.norm2\.", ".mlp_res.before."))
+
+
+class VisionTransformer(TransformerClassifier):
+    family = Family("ViT", ATTENTION_DEFAULTS | {"fixnorm": False})
+    pools = ("token", "avg", "avgmax", "max", "")
+    twin_keys = (*NORM_KEYS, (r"\.ls1\.gamma$", ".attn.gate.weight"), (r"\.ls2\.gamma$", ".mlp.gate.weight"))
+
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        img_size: Size = 224,
+        patch_size: Size = 16,
+        in_chans: int = 3,
+        num_classes: int = 1000,
+        global_pool: str = "token",
+        embed_dim: int = 768,
+        depth: int = 12,
+        num_heads: int = 12,
+        mlp_ratio: float = 4.0,
+        act_layer: str = "gelu",
+        class_token: bool = True,
+        fc_norm: bool | None = None,
+        dynamic_img_size: bool = False,
+        drop_rate: float = 0.0,
+        pos_drop_rate: float = 0.0,
+        proj_drop_rate: float = 0.0,
+        attn_drop_rate: float = 0.0,
+        drop_path_rate: float = 0.0,
+    ) -> None:
+        design = resolve_design(self.family, options, depth)
+
+        def block(index: int, drop_path: Any) -> Block:
+            plan = BlockPlan(design, embed_dim, index, drop_path)
+            attention = SelfAttention(plan, num_heads, attn_drop_rate, proj_drop_rate)
+            return Block(plan, attn=attention, mlp=Mlp(plan, mlp_ratio, act_layer, proj_drop_rate))
+
+        blocks = [block(*pair) for pair in enumerate(calculate_drop_path_rates(drop_path_rate, depth), 1)]
+        super().__init__(design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, blocks)
+        self.num_prefix_tokens = int(class_token)
+        self.dynamic_img_size = dynamic_img_size
+        self.patch_embed.strict_img_size = not dynamic_img_size
+
+        # As in timm, the final norm follows the pooling where that is over patches.
+        global_pool = choose("global_pool", global_pool, self.pools)
+        self.norm_after_pool = global_pool not in ("token", "") if fc_norm is None else fc_norm
+        final_norm = design.make_norm(design.final_norm, embed_dim, single_token=self.norm_after_pool)
+        self.norm = nn.Identity() if self.norm_after_pool else final_norm
+        self.fc_norm = final_norm if self.norm_after_pool else nn.Identity()
+        self.add_ends(global_pool, 1e-6 if class_token else None, drop_rate, pos_drop_rate)
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        super().reset_classifier(num_classes, global_pool)
+        if self.norm_after_pool != (self.global_pool not in ("token", "")):
+            update_model_args(self, fc_norm=self.norm_after_pool)  # the norm stays where it was built
+
+    def head_prefixes(self, weights: Mapping[str, Tensor]) -> tuple[str, ...]:
+        pooling_changed = self.norm_after_pool != any(key.startswith("fc_norm.") for key in weights)
+        return ("head.", "norm.", "fc_norm.") if pooling_changed else ("head.",)
+
+    def embed(self, x: Tensor) -> tuple[Tensor, Conditioning]:  # type: ignore[override]
+        positions = self.pos_embed
+        if self.dynamic_img_size:
+            grid = self.patch_embed.dynamic_feat_size((x.shape[-2], x.shape[-1]))
+            positions = resample_abs_pos_embed(
+                positions, grid, self.patch_embed.grid_size, self.num_prefix_tokens
+            )
+        tokens = self.patch_embed(x)
+        if self.cls_token is not None:
+            tokens = torch.cat([self.cls_token.expand(tokens.shape[0], -1, -1), tokens], dim=1)
+        return self.enter_stream(self.pos_drop(tokens + positions)), ()
+
+
+for _size, _width, _depth, _heads in (
+    ("tiny", 192, 12, 3),
+    ("small", 384, 12, 6),
+    ("base", 768, 12, 12),
+    ("large", 1024, 24, 16),
+):
+    register(VisionTransformer, f"vit_{_size}_patch16_224", embed_dim=_width, depth=_depth, num_heads=_heads)
+
+_SMALL_IMAGES = small_image_cfg(VisionTransformer, "head", fixed_input_size=True)
+for _size, _patch, _width, _depth, _heads in (
+    ("micro", 4, 64, 4, 4),
+    ("mini", 4, 128, 6, 4),
+    ("slim", 8, 64, 12, 4),
+):
+    register(
+        VisionTransformer,
+        f"vit_{_size}_patch{_patch}_32",
+        _SMALL_IMAGES,
+        patch_size=_patch,
+        embed_dim=_width,
+        depth=_depth,
+        num_heads=_heads,
+    )

@@ -1,0 +1,56 @@
+"""The `normzoo` command."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from .. import __version__
+from ..errors import UserError
+
+COMMANDS = {
+    "train": "Train a model from a config.",
+    "eval": "Score a run's model on validation data.",
+    "sample": "Draw images from a run's DiT.",
+    "list": "Show the models, norms, placements, recipes and more that are on offer.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="normzoo",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog="commands:\n" + "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items()),
+    )
+    parser.add_argument("--version", action="version", version=f"normzoo {__version__}")
+    parser.add_argument("command", choices=COMMANDS)
+    name = parser.parse_args(argv[:1] or ["--help"]).command
+
+    # A command's module is imported only when it is run: each brings heavy libraries of its own.
+    command = importlib.import_module(f".{name}_command", __name__)
+    parser = argparse.ArgumentParser(prog=f"normzoo {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    try:
+        return command.run(*parser.parse_known_args(argv[1:]))
+    except UserError as error:
+        print(f"normzoo: error: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # as in `normzoo list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:  # a full disk or a forbidden folder is no bug to trace
+        print(f"normzoo: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be at least {minimum}")
+        return int(text)
+
+    return whole_number

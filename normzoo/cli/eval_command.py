@@ -1,0 +1,104 @@
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+
+from ..data.batches import EvalBatches
+from ..data.dataset import Data, load_data
+from ..data.subsets import balanced
+from ..errors import UserError
+from ..tasks import create_task
+from ..tasks.frechet import FeatureExtractor, frechet_distance
+from ..tasks.sampling import sample
+from ..terminal import console, with_progress
+from ..training.evaluation import evaluate
+from ..training.hardware import choose_workers
+from ..training.model import model_folder
+from ..training.run_folder import strict
+from ..training.saved_run import SavedRun, open_run
+from . import at_least
+from .sample_command import SAMPLING_KEYS
+
+_DEFAULT_SAMPLES = 2000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Prints JSON. data.* keys can be overridden: --data.holdout=none scores the test set."
+    parser.add_argument("run", help="a run folder")
+    parser.add_argument("--step", type=int, help="score this step's checkpoint instead of the exported model")
+    parser.add_argument(
+        "--features",
+        metavar="MODEL",
+        help="for a DiT: also the Fréchet distance on the features of this pretrained timm model or run folder",
+    )
+    parser.add_argument(
+        "--samples",
+        type=at_least(2),
+        help=f"images on each side of that distance (default: up to {_DEFAULT_SAMPLES})",
+    )
+
+
+def run(args: argparse.Namespace, overrides: list[str]) -> int:
+    console.stderr = True  # standard output is for the result
+    try:
+        result = _evaluate(args, open_run(args.run, args.step, overrides, ("data.", *SAMPLING_KEYS)))
+    finally:
+        console.stderr = False
+    json.dump(strict(result), sys.stdout, indent=2, ensure_ascii=False)
+    print()
+    return 0
+
+
+def _evaluate(args: argparse.Namespace, saved: SavedRun) -> dict[str, Any]:
+    config = saved.config
+    if args.features and config.diffusion is None:
+        raise UserError(
+            "--features compares generated images with real ones, but this run is a classifier's."
+        )
+    if args.samples and not args.features:
+        raise UserError("--samples has no effect without --features.")
+    data = load_data(config.data)
+    if data.classes != saved.classes:
+        raise UserError(
+            "This data has other classes than the run was trained on, so its labels would mean other things."
+        )
+    workers = choose_workers(config.data.workers, data.is_streamed)
+    distance = _frechet(saved, data, args.features, args.samples, workers) if args.features else {}
+    batches = EvalBatches(data.val, saved.inputs, config.train.batch_size // config.train.accumulation)
+    scores = evaluate(saved.model, create_task(config, saved.inputs, saved.model), batches, workers)
+    return {
+        "step": saved.step,
+        "val_split": data.val_name,
+        "val_images": len(data.val),
+        "same_data_as_run": data.fingerprint == saved.folder.read_json(saved.folder.data)["fingerprint"],
+        **{f"val/{name}": value for name, value in scores.items()},
+        **distance,
+    }
+
+
+def _frechet(saved: SavedRun, data: Data, name: str, samples: int | None, workers: int) -> dict[str, Any]:
+    settings, device = saved.config.diffusion, saved.model.pos_embed.device
+    assert settings is not None
+    source = f"local-dir:{model_folder(Path(name))}" if Path(name).is_dir() else name
+    try:
+        extract = FeatureExtractor(timm.create_model(source, pretrained=True), device)
+    except Exception as error:  # an unknown name, the hub, a damaged file
+        raise UserError(f"--features: cannot load {name}: {error}") from None
+
+    samples = samples or min(_DEFAULT_SAMPLES, len(data.val))
+    real = balanced(data.val, data.classes, samples, saved.config.data.subset_seed, "--samples")
+    batches = EvalBatches(real, saved.inputs, saved.config.train.batch_size)
+    real_images = (batch.images for batch in batches.load(range(len(batches)), workers, device))
+    generated = sample(saved.model, torch.from_numpy(real.labels), settings, 0, batches.batch_size)
+    distance = frechet_distance(
+        extract(real_images), extract(with_progress(generated, "Sampling", len(batches)))
+    )
+    return {
+        f"frechet_distance/{name}": distance,
+        "frechet_samples": samples,
+        "sampling": settings.model_dump(exclude={"grid_per_class"}),
+    }

@@ -1,0 +1,70 @@
+import argparse
+import inspect
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+
+from timm.optim import list_optimizers
+
+from ..config.loading import PRESETS, RECIPES, Origins, import_modules, packaged
+from ..data.sources import SOURCES
+from ..errors import UserError
+from ..models.catalog import MODELS
+from ..models.layers.gates import GATES
+from ..models.layers.norms import NORMS
+from ..models.layers.placements import PLACEMENTS
+from ..models.names import choose
+
+
+def _first_line(thing: object) -> str:
+    return inspect.cleandoc(thing.__doc__ or "").partition("\n")[0]
+
+
+def _headlines(folder: Path) -> dict[str, str]:
+    return {
+        name: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        for name, path in packaged(folder).items()
+    }
+
+
+def _models() -> dict[str, str]:
+    families: dict[str, list[str]] = {}
+    for name, model_class in MODELS.items():
+        families.setdefault(model_class.family.name, []).append(name)
+    return {family: " ".join(names) for family, names in families.items()}
+
+
+_TOPICS: dict[str, Callable[[], dict[str, str]]] = {
+    "models": _models,
+    "norms": lambda: {name: _first_line(NORMS[name]) for name in NORMS.names()},
+    "placements": lambda: {name: _first_line(PLACEMENTS[name]) for name in PLACEMENTS.names()},
+    "gates": lambda: {name: GATES[name].summary for name in GATES.names()},
+    "presets": lambda: _headlines(PRESETS),
+    "recipes": lambda: _headlines(RECIPES),
+    "data": lambda: dict.fromkeys([*SOURCES, "hf:owner/name"], ""),
+    "optimizers": lambda: dict(list_optimizers(with_description=True)),  # type: ignore[arg-type]
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("topic", nargs="?", help=f"one of {', '.join(_TOPICS)}; default: all but the last")
+    parser.add_argument(
+        "--imports", default="", help="modules that register your own norms or placements, with commas"
+    )
+
+
+def run(args: argparse.Namespace, extra: list[str]) -> int:
+    if extra:
+        raise UserError(f"normzoo list does not take {extra[0]}.")
+    import_modules([name for name in args.imports.split(",") if name], Origins("", {}))
+    try:
+        topics = [choose("topic", args.topic, _TOPICS)] if args.topic else list(_TOPICS)[:-1]
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    for topic in topics:
+        rows = _TOPICS[topic]()
+        width = max(map(len, rows)) + 2
+        print(f"{topic}:")
+        for name, text in rows.items():
+            print(textwrap.fill(f"  {name:{width}}{text}", 110, subsequent_indent=" " * (width + 2)))
+    return 0

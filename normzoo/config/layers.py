@@ -1,0 +1,101 @@
+"""One layer of settings, from a file or the command line, as dotted keys."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError
+from ..files import read_text
+from ..models.options import OPTION_NAMES
+from .schema import ALTERNATIVES, KEYS, SECTIONS
+from .values import is_null
+from .yaml_text import MAX_BYTES, parse_yaml
+
+COMMAND_LINE = "the command line"
+Layer = dict[str, Any]
+
+_SUGGESTED_KEYS = (
+    *KEYS,
+    "extends",
+    *(f"model.{name}" for name in (*OPTION_NAMES, "drop_path_rate", "patch_size")),
+)
+_MAY_BE_EMPTY = ("model.global_pool",)
+
+
+def read_layer(path: Path) -> Layer:
+    tree = parse_yaml(read_text(path, MAX_BYTES), str(path))
+    if not isinstance(tree, dict):
+        raise UserError(f"{path}: expected `key: value` lines, such as `model: {{name: ...}}`.")
+    return _flatten(list(tree.items()), str(path))
+
+
+def parse_overrides(arguments: Sequence[str]) -> Layer:
+    """`--a.b=v`, `--a.b v` and `a.b=v`. Of two values for one key, the later counts."""
+    layer: Layer = {}
+    remaining = list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
+        key, equals, text = argument.removeprefix("--").partition("=")
+        if not equals:
+            if not argument.startswith("--"):
+                raise UserError(f"Cannot read the argument {argument!r}; an override is written --key=value.")
+            if not remaining or remaining[0].startswith("--"):
+                _check_key(key.replace("-", "_"), COMMAND_LINE)
+                raise UserError(f"{argument} needs a value, as in {argument}=true.")
+            text = remaining.pop(0)
+        # wandb's agent spells lists and dicts as Python does, which YAML's flow style covers.
+        text = f"[{text[1:-1]}]" if re.fullmatch(r"\([\d\s.,e-]*\)", text) else text
+        value = parse_yaml(text, f"{COMMAND_LINE}, {key}") if text.startswith(("[", "{")) else text
+        layer |= _flatten([(key, value)], COMMAND_LINE)
+    _check_alternatives(layer, COMMAND_LINE)
+    return layer
+
+
+def _flatten(items: list[tuple[str, Any]], origin: str) -> Layer:
+    layer: Layer = {}
+    for name, value in items:
+        if name not in SECTIONS:
+            entries = {name: value}
+        elif isinstance(value, dict):
+            entries = {f"{name}.{key}": item for key, item in value.items()}
+        elif value == "" or is_null(value):
+            entries = {}
+        else:
+            raise UserError(
+                f"{origin}: {name} holds keys, not a value. Did you mean {name}.{_first_key(name)}?"
+            )
+        for spelling, item in entries.items():
+            key = spelling.replace("-", "_")
+            _check_key(key, origin)
+            if key in layer:
+                raise UserError(f"{origin}: the key {key} is repeated.")
+            if item == "" and key not in _MAY_BE_EMPTY:
+                raise UserError(f"{origin}: {key} has no value.")
+            layer[key] = item
+    _check_alternatives(layer, origin)
+    return layer
+
+
+def _first_key(section: str) -> str:
+    return next(iter(SECTIONS[section].model_fields))
+
+
+def _check_key(key: str, origin: str) -> None:
+    if key in KEYS or key == "extends" or re.fullmatch(r"model\.\w+", key):
+        return
+    last = key.rpartition(".")[2]
+    elsewhere = [valid for valid in _SUGGESTED_KEYS if valid.rpartition(".")[2] == last]
+    nearest = difflib.get_close_matches(
+        key.lower(), elsewhere or _SUGGESTED_KEYS, n=1, cutoff=0 if elsewhere else 0.5
+    )
+    hint = f"Did you mean {nearest[0]}?" if nearest else "docs/config.md lists the keys."
+    raise UserError(f"{origin}: unknown key {key!r}. {hint}")
+
+
+def _check_alternatives(layer: Layer, origin: str) -> None:
+    for group in ALTERNATIVES:
+        given = [key for key in group if not is_null(layer.get(key))]
+        if len(given) > 1:
+            raise UserError(f"{origin}: {' and '.join(given)} say the same thing in two ways. Give one.")

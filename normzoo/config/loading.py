@@ -1,0 +1,229 @@
+"""Merges `extends`, the file, its preset and the overrides into one validated config."""
+
+import importlib
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ..errors import UserError
+from ..files import user_path
+from ..models.names import as_switch, choose
+from ..models.options import OPTION_NAMES, SIZE_LISTS, canonical_arguments
+from .layers import COMMAND_LINE, Layer, parse_overrides, read_layer
+from .schema import ALTERNATIVES, SECTIONS, Config, ModelConfig
+from .values import as_number, guess_type, is_null
+
+RECIPES = Path(__file__).parent.parent / "configs"
+PRESETS = RECIPES / "presets"
+MAX_EXTENDS = 32
+_SUFFIXES = (".yaml", ".yml")
+
+
+def packaged(folder: Path) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Which file gave each key its value, for error messages."""
+
+    file: str
+    of_key: dict[str, str]
+
+    def error(self, keys: str | Sequence[str], problem: str) -> UserError:
+        keys = [keys] if isinstance(keys, str) else keys
+        places = [f"{key} (in {self.of_key[key]})" if key in self.of_key else key for key in keys]
+        return UserError(f"{', '.join(places) or self.file}: {problem.rstrip('.')}.")
+
+    def section_error(self, section: str, problem: str) -> UserError:
+        """Blames those of the section's keys that the problem's first sentence names."""
+        words = set(re.findall(r"\w+", problem.split(". ")[0])[:40])
+        keys = [
+            key for key in self.of_key if key.startswith(f"{section}.") and key.partition(".")[2] in words
+        ]
+        return self.error(keys, problem)
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> tuple[Config, Origins]:
+    """`name` is a path, or else a packaged recipe."""
+    path = _find(name, Path.cwd(), RECIPES, "config")
+    command_line = parse_overrides(overrides)
+    if "extends" in command_line:
+        raise UserError("extends belongs in a file; on the command line, name the file with --config.")
+    values: Layer = {}
+    origins = Origins(str(path), {})
+    for layer, origin in _layers(path, command_line):
+        for key, value in layer.items():
+            replaced = next((group for group in ALTERNATIVES if key in group and not is_null(value)), (key,))
+            for old in replaced:
+                values.pop(old, None)
+                origins.of_key.pop(old, None)
+            if value is not _RESET:
+                values[key], origins.of_key[key] = value, origin
+
+    arguments = {key: values.pop(key) for key in list(values) if _is_model_argument(key)}
+    config = _validate(values, origins)
+    import_modules(config.imports, origins)
+    return config.updated("model", **_model_arguments(arguments, origins)), origins
+
+
+_RESET = object()
+
+
+def _layers(path: Path, command_line: Layer) -> Iterator[tuple[Layer, str]]:
+    """In rising precedence. A file's preset follows that file, unless the command line names another."""
+    for file, layer in _with_ancestors(path):
+        yield layer, str(file)
+        if (
+            "preset" in layer
+            and "preset" not in command_line
+            and layer["preset"] != layer.get("applied_preset")
+        ):
+            yield from _preset(layer["preset"], file.parent, str(file))
+    if "preset" in command_line:
+        yield from _preset(command_line.pop("preset"), Path.cwd(), COMMAND_LINE)
+    yield command_line, COMMAND_LINE
+
+
+def _with_ancestors(path: Path) -> list[tuple[Path, Layer]]:
+    chain: list[tuple[Path, Layer]] = []
+    while True:
+        layer = read_layer(path)
+        chain.insert(0, (path, layer))
+        parent = layer.pop("extends", None)
+        if is_null(parent):
+            return chain
+        if not isinstance(parent, str):
+            raise UserError(f"{path}: extends takes one file name, not {parent!r}.")
+        # A user's cifar10.yaml may extend the packaged recipe of the same name.
+        path = _find(parent, path.parent, RECIPES, f"extends (in {path})", other_than=path)
+        if len(chain) >= MAX_EXTENDS or any(path.samefile(seen) for seen, _ in chain):
+            files = " -> ".join(str(file) for file in [*(seen for seen, _ in reversed(chain)), path])
+            raise UserError(f"extends runs in a cycle, or through more than {MAX_EXTENDS} files: {files}")
+
+
+def _preset(name: Any, folder: Path, origin: str) -> Iterator[tuple[Layer, str]]:
+    if is_null(name) or as_switch(name) is False:
+        yield {"preset": None, "applied_preset": None}, origin
+        return
+    path = _find(str(name), folder, PRESETS, f"preset (in {origin})", bare_names_are_packaged=True)
+    layer = read_layer(path)
+    options = {f"model.{option}" for option in OPTION_NAMES}
+    if strangers := sorted(layer.keys() - options):
+        raise UserError(f"{path}: a preset sets the zoo's options only, and {strangers[0]} is not one.")
+    timm_spellings = {f"model.{name}" for name in ("norm_layer", "init_values", "ls_init_value", "use_grn")}
+    labels = {"preset": path.stem, "applied_preset": path.stem}
+    yield dict.fromkeys(options | timm_spellings, _RESET) | layer | labels, f"the preset {path.stem}"
+
+
+def _find(
+    name: str,
+    folder: Path,
+    package: Path,
+    what: str,
+    other_than: Path | None = None,
+    bare_names_are_packaged: bool = False,
+) -> Path:
+    try:
+        given = folder / Path(name).expanduser()
+        stem = given.stem if given.suffix in _SUFFIXES else given.name
+        is_bare = Path(name).name == name
+        candidates = [given, *(given.with_name(stem + suffix) for suffix in _SUFFIXES), given / "config.yaml"]
+        if bare_names_are_packaged and name == stem:
+            candidates = []
+        found = [path for path in candidates if path.is_file()]
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(f"{what}: cannot look for {name!r}: {error}.") from None
+    if found and not (is_bare and stem in packaged(package) and other_than and found[0].samefile(other_than)):
+        return found[0]
+    if not is_bare:
+        raise UserError(f"{what}: there is no file {given}.")
+    try:
+        return packaged(package)[choose("name", stem, packaged(package))]
+    except ValueError as error:
+        raise UserError(f"{what}: {name!r} is neither a file nor packaged with normzoo. {error}") from None
+
+
+def _is_model_argument(key: str) -> bool:
+    section, _, name = key.partition(".")
+    return section == "model" and name not in ModelConfig.model_fields
+
+
+def _validate(values: Layer, origins: Origins) -> Config:
+    tree: dict[str, Any] = {"data": {}, "train": {}}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for detail in error.errors():
+            location = [str(part) for part in detail["loc"]]
+            key = ".".join(location[: 2 if location[0] in SECTIONS else 1])
+            if detail["type"] == "missing":
+                problem = origins.error([], f"{key} is required")
+            elif key in SECTIONS:
+                problem = origins.section_error(key, str(detail["ctx"]["error"]))
+            elif detail["type"] == "value_error":
+                problem = origins.error(key, str(detail["ctx"]["error"]))
+            else:
+                problem = origins.error(
+                    key, f"{detail['msg'].replace('Input ', 'it ')}, not {values.get(key)!r}"
+                )
+            problems.setdefault(key, str(problem))
+        raise UserError("\n".join(problems.values())) from None
+
+
+def _model_arguments(texts: Layer, origins: Origins) -> dict[str, Any]:
+    arguments = {}
+    for key, text in texts.items():
+        name = key.removeprefix("model.")
+        if name in SIZE_LISTS and isinstance(text, str) and "," in text:
+            text = text.split(",")
+        if name not in OPTION_NAMES and name not in (
+            "init_values",
+            "ls_init_value",
+            "norm_layer",
+            "global_pool",
+        ):
+            value = guess_type(text)
+        elif is_null(text):
+            # timm would drop a None, and `norm: None` would build the default norm.
+            value = "auto" if name in ("gate_init", "norm_eps", "norm_groups", "after_norm_init") else "none"
+        else:
+            value = as_number(text)
+        if value is not None:
+            arguments[name] = value
+    return arguments
+
+
+def zoo_arguments(arguments: dict[str, Any], origins: Origins) -> dict[str, Any]:
+    try:
+        return canonical_arguments(arguments)
+    except ValueError as error:
+        raise origins.section_error("model", str(error)) from None
+
+
+def import_modules(names: Sequence[str], origins: Origins) -> None:
+    """Looks in the working directory and beside the config file, then wherever Python does."""
+    for name in names:
+        path = user_path(name)
+        folders = [str(path.parent)] if name.endswith(".py") else [str(Path.cwd())]
+        folders.append(str(Path(origins.file).parent))
+        sys.path[:0] = folders
+        try:
+            importlib.invalidate_caches()
+            importlib.import_module(path.stem if name.endswith(".py") else name)
+        except Exception as error:
+            raise origins.error(
+                "imports", f"importing {name!r} failed: {type(error).__name__}: {error}"
+            ) from None
+        finally:
+            for folder in folders:
+                sys.path.remove(folder)

@@ -1,0 +1,290 @@
+"""Every config key, with its type, default and meaning. docs/config.md is generated from this."""
+
+from typing import Annotated, Any
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from ..models.names import OFF_WORDS, ON_WORDS, as_switch
+from .values import (
+    AUTO,
+    LISTED,
+    OFF,
+    UNSET,
+    Count,
+    Decay,
+    Fraction,
+    NonNegative,
+    PathText,
+    Positive,
+    Switch,
+    Whole,
+    as_number,
+    is_null,
+    one_of,
+)
+
+# Giving one key of a group replaces whichever was inherited.
+ALTERNATIVES = (
+    ("train.epochs", "train.steps"),
+    ("optim.warmup_steps", "optim.warmup_epochs", "optim.warmup_fraction"),
+    ("data.train_size", "data.per_class"),
+)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class ModelConfig(Section):
+    model_config = ConfigDict(extra="allow")
+
+    name: Annotated[str | None, UNSET] = None
+    """A name for `timm.create_model`. It may be left out when `pretrained` is a run folder."""
+    pretrained: bool | PathText = False
+    """`true` for the name's published weights, or the path of a run folder, model folder or weights file."""
+    img_size: Annotated[Count | None, AUTO] = None
+    """The side of the square input. Auto: the data set's own size if it has one, else the model's."""
+
+    @field_validator("pretrained", mode="before")
+    @classmethod
+    def _switch_or_path(cls, value: Any) -> Any:
+        state = as_switch(value)
+        return value if state is None else state
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The other keys, which go to `timm.create_model`."""
+        return dict(self.model_extra or {})
+
+
+def _class_choice(value: Any) -> Any:
+    if is_null(value) or value == "all":
+        return None
+    choice = as_number(value)
+    if isinstance(choice, float) or (isinstance(choice, int) and choice < 1) or choice == []:
+        raise ValueError(f"expected a count of at least 1, a list or a file, not {value!r}")
+    return choice
+
+
+class DataConfig(Section):
+    name: str
+    """`digits`, `cifar10`, `cifar100`, `tiny-imagenet`, `imagenette`, `imagenette-320`, `imagenette-160`,
+    `imagenet`, `folder`, `parquet` or `hf:owner/name`."""
+    root: Annotated[PathText | None, UNSET] = None
+    """Where the data is. Default: `$NORMZOO_DATA`, else the user's cache folder."""
+    download: Switch = True
+    """Download a data set that is absent."""
+    mirror: Annotated[str | None, UNSET] = None
+    """The URL of a folder that holds the publisher's archive, to download from there."""
+    classes: Annotated[int | str | list[str] | None, BeforeValidator(_class_choice)] = None
+    """Keep some classes: a count, a list of names, a class-list file, or `imagenet100-cmc`."""
+    class_seed: Annotated[Whole | None, OFF] = None
+    """With a count in `classes`: draw them with this seed, instead of taking the first."""
+    train_size: Annotated[Count | None, OFF] = None
+    """Train on a class-balanced subset of this many images."""
+    per_class: Annotated[Count | None, OFF] = None
+    """Train on at most this many images of each class."""
+    holdout: Annotated[Positive | None, OFF] = None
+    """Validate on this share (below 1) or number of the training images, and leave the test set alone.
+    A data set without a validation split holds out 0.1."""
+    val_size: Annotated[Count | None, OFF] = None
+    """Validate on a class-balanced subset of this many images."""
+    subset_seed: Whole = 0
+    """Chooses the images of subsets and of the holdout. The run's `seed` never does."""
+    crop_pct: Annotated[Annotated[Fraction, Field(ge=0.1)] | None, AUTO] = None
+    """The central share of a validation image's short side that is kept.
+    Auto: 0.875 with `augment.crop: resized`, else 1."""
+    cache: Annotated[Switch | None, AUTO] = None
+    """Decode image files once and keep them in memory. Auto: when they fit in 2 GiB."""
+    workers: Annotated[Whole | None, AUTO] = None
+    """Loader processes for each rank. Auto: none for in-memory data on a CPU, else up to 8."""
+    on_error: Annotated[str, one_of("stop", "skip")] = "stop"
+    """For an unreadable image: `stop`, or `skip` and count it."""
+
+
+class AugmentConfig(Section):
+    crop: Annotated[str, one_of("none", "pad", "resized")] = "none"
+    """`pad` shifts the image and fills with black; `resized` is the random resized crop."""
+    padding: Whole = 4
+    """The largest shift of `crop: pad`, in pixels."""
+    min_scale: Annotated[Fraction, Field(gt=0)] = 0.08
+    """The smallest share of the area that `crop: resized` takes."""
+    flip: Switch = False
+    """Mirror half of the images."""
+    randaugment: Annotated[Annotated[NonNegative, Field(le=10)] | None, OFF] = None
+    """RandAugment's magnitude, up to 10; 0 is off."""
+    erasing: Annotated[Fraction | None, OFF] = None
+    """The probability of filling a rectangle with noise."""
+    mixup: Annotated[NonNegative | None, OFF] = None
+    """Mixup's α."""
+    cutmix: Annotated[NonNegative | None, OFF] = None
+    """CutMix's α. With mixup on too, each image gets one of the two."""
+
+
+class OptimConfig(Section):
+    name: str = "adamw"
+    """A name from `timm.optim.list_optimizers()`, such as `radam`, `lamb`, `sgd` or `muon`."""
+    lr: NonNegative = 1e-3
+    """The peak learning rate."""
+    min_lr: NonNegative = 0.0
+    """The rate that the schedule decays towards."""
+    schedule: Annotated[str, one_of("cosine", "linear", "constant")] = "cosine"
+    """After the warmup: `cosine`, `linear` or `constant`."""
+    warmup_steps: Annotated[Whole | None, OFF] = None
+    """Updates of linear warmup."""
+    warmup_epochs: Annotated[NonNegative | None, OFF] = None
+    """The warmup in epochs."""
+    warmup_fraction: Annotated[Fraction | None, OFF] = None
+    """The warmup as a share of the run."""
+    weight_decay: NonNegative = 0.05
+    """Not applied to biases, norms, gates, positions, the class token or DiT's label table."""
+    independent_decay: Switch = False
+    """Shrink weights by `weight_decay` for each update at the peak, whatever the rate (try 1e-4)."""
+    layer_decay: Annotated[Annotated[Fraction, Field(gt=0)] | None, OFF] = None
+    """Each block's rate is this factor times the next block's."""
+    clip_grad: Annotated[NonNegative | None, OFF] = None
+    """Clip the global gradient norm to this; 0 is off."""
+    betas: Annotated[Annotated[list[Decay], LISTED] | None, AUTO] = None
+    """Auto: the optimiser's own."""
+    eps: Annotated[NonNegative | None, AUTO] = None
+    """Auto: the optimiser's own."""
+    momentum: Annotated[Decay | None, AUTO] = None
+    """Auto: 0.9, for optimisers that have it."""
+
+    @model_validator(mode="after")
+    def _check_min_lr(self) -> "OptimConfig":
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr={self.min_lr:g} is above lr={self.lr:g}")
+        if self.min_lr and self.schedule == "constant":
+            raise ValueError("min_lr has no effect with schedule: constant")
+        return self
+
+
+_PRECISION_ALIASES = {"no": "fp32", "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+class TrainConfig(Section):
+    epochs: Annotated[Positive | None, UNSET] = None
+    """The run's length in passes over the data. An epoch's last, short batch is left out."""
+    steps: Annotated[Count | None, UNSET] = None
+    """The run's length in optimiser updates."""
+    batch_size: Count = 128
+    """Images for each update, over all processes and accumulation steps."""
+    accumulation: Count = 1
+    """Split each process's share of the batch into this many passes, to save memory."""
+    label_smoothing: Decay = 0.0
+    """For the training loss only."""
+    z_loss: NonNegative = 0.0
+    """The weight of (logsumexp of the logits)² in the loss."""
+    ema: Annotated[Decay | None, OFF] = None
+    """The decay of a moving average of the weights, which is then what is validated and exported."""
+    precision: Annotated[str, one_of("auto", "fp32", "bf16", "fp16", aliases=_PRECISION_ALIASES)] = "auto"
+    """`fp32`, `bf16` or `fp16`. Auto: bf16 where the hardware is quick at it. Validation is always fp32."""
+    compile: Annotated[Switch | None, AUTO] = None
+    """Compile the blocks. Auto: when the run is long enough to repay it, and there is a compiler."""
+    threads: Annotated[Annotated[Count, Field(le=4096)] | None, AUTO] = None
+    """CPU threads for each process. Auto: its share of the cores."""
+    grad_checkpointing: Switch = False
+    """Recompute each block in the backward pass, to save memory."""
+    eval_every: Annotated[Count | None, AUTO] = None
+    """Updates between validations; the last update always has one. Auto: an epoch, or a fifth of the run
+    if that is longer."""
+    checkpoint_every: Count = 1000
+    """Updates between checkpoints."""
+    checkpoint_minutes: Positive = 15.0
+    """Also write a checkpoint when this long has passed since the last."""
+    keep_checkpoints: Count = 2
+    """How many of the newest checkpoints stay."""
+
+    @model_validator(mode="after")
+    def _check_length(self) -> "TrainConfig":
+        if (self.epochs is None) == (self.steps is None):
+            raise ValueError("give the run's length, as train.epochs or as train.steps")
+        return self
+
+
+class DiffusionConfig(Section):
+    objective: Annotated[str, one_of("ddpm", "flow")] = "ddpm"
+    """`ddpm` is DiT's noise prediction, with a learned variance if the model has one; `flow` is flow matching."""
+    sampler: Annotated[str, one_of("auto", "ddpm", "ddim", "euler")] = "auto"
+    """`ddpm` or `ddim` for the ddpm objective, `euler` for flow. Auto: the first that fits."""
+    sample_steps: Annotated[Count, Field(le=1000)] = 50
+    """Model calls for each sample."""
+    guidance: NonNegative = 1.5
+    """Classifier-free guidance; 1 is none."""
+    guidance_channels: Annotated[str, one_of("all", "first-three")] = "all"
+    """`all`, or `first-three` as in the original DiT."""
+    grid_per_class: Whole = 8
+    """Samples of each of the first ten classes in the grid drawn at each validation; 0 draws none."""
+
+
+_WANDB_ALIASES = dict.fromkeys(OFF_WORDS, "disabled") | dict.fromkeys(ON_WORDS, "auto")
+
+
+class LogConfig(Section):
+    every: Count = 10
+    """Updates between lines of `metrics.jsonl`."""
+    wandb: Annotated[str, one_of("auto", "online", "offline", "disabled", aliases=_WANDB_ALIASES)] = "auto"
+    """`online`, `offline` or `disabled`. Auto: `$WANDB_MODE`, else online when logged in, else offline."""
+    project: Annotated[str | None, UNSET] = None
+    """wandb's project. Default: `$WANDB_PROJECT`, else `normzoo`."""
+    entity: Annotated[str | None, UNSET] = None
+    """wandb's entity."""
+    group: Annotated[str | None, UNSET] = None
+    """wandb's group."""
+    name: Annotated[str | None, UNSET] = None
+    """wandb's run name. Default: the run folder's name."""
+    tags: Annotated[list[str], LISTED] = []
+    """wandb's tags."""
+
+
+class Config(Section):
+    preset: Annotated[str | None, OFF] = None
+    """A published method from `normzoo list presets`, or a preset file. It sets the zoo's options only."""
+    applied_preset: Annotated[str | None, OFF] = None
+    """Written by normzoo: this preset is already in the `model` keys, so `preset` is only a label."""
+    imports: Annotated[list[str], LISTED] = []
+    """Modules or `.py` files to import first, which register your own norms and placements."""
+    seed: Whole = 0
+    """Decides the initial weights, the order of the data and all augmentation."""
+    out: Annotated[PathText | None, UNSET] = None
+    """The run folder. Default: a fresh folder under `runs/`."""
+    model: ModelConfig = ModelConfig()
+    data: DataConfig
+    augment: AugmentConfig = AugmentConfig()
+    optim: OptimConfig = OptimConfig()
+    train: TrainConfig
+    diffusion: DiffusionConfig | None = None
+    log: LogConfig = LogConfig()
+
+    def updated(self, section: str, **values: Any) -> "Config":
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def stored(self) -> dict[str, Any]:
+        """As `config.yaml` holds it."""
+        return self.model_dump(mode="json", exclude={"out"} if self.diffusion else {"out", "diffusion"})
+
+    def flat(self) -> dict[str, Any]:
+        flat: dict[str, Any] = {}
+        for key, value in self.stored().items():
+            flat |= {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
+        return flat
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.stored(), sort_keys=False, allow_unicode=True)
+
+
+SECTIONS: dict[str, type[Section]] = {
+    "model": ModelConfig,
+    "data": DataConfig,
+    "augment": AugmentConfig,
+    "optim": OptimConfig,
+    "train": TrainConfig,
+    "diffusion": DiffusionConfig,
+    "log": LogConfig,
+}
+KEYS = (
+    *(key for key in Config.model_fields if key not in SECTIONS),
+    *(f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields),
+)

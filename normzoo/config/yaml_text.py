@@ -1,0 +1,69 @@
+"""YAML as a tree of strings.
+
+PyYAML would read `1e-4` as text, `no` as false and `010` as 8. Here every scalar stays as it was
+typed, and the schema, which knows what each key holds, gives it a type.
+"""
+
+from typing import Any
+
+import yaml
+
+from ..errors import UserError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 16
+MAX_VALUES = 20_000  # after aliases are expanded
+_PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "seq", "map", "int", "float", "bool", "null")}
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """Dicts, lists and strings. A key without a value holds the empty string, as does an empty text."""
+    try:
+        root = yaml.compose(text.replace("\xa0", " "), Loader=yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Use spaces, not tabs." if "\\t" in str(error.problem) else ""
+        raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.{hint}") from None
+    except RecursionError:
+        raise UserError(f"{origin}: nested more than {MAX_DEPTH} levels deep.") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise UserError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}.") from None
+    return "" if root is None else _Converter(origin).convert(root, depth=0)
+
+
+class _Converter:
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+        self.values = 0
+
+    def refuse(self, node: yaml.Node, problem: str) -> UserError:
+        return UserError(f"{self.origin}, line {node.start_mark.line + 1}: {problem}.")
+
+    def convert(self, node: yaml.Node, depth: int) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise self.refuse(node, f"the file expands to more than {MAX_VALUES} values")
+        if depth > MAX_DEPTH:
+            raise self.refuse(node, f"nested more than {MAX_DEPTH} levels deep")
+        if node.tag not in _PLAIN_TAGS:
+            raise self.refuse(node, f"the tag {node.tag} is not allowed")
+        if isinstance(node, yaml.ScalarNode):
+            return node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self.convert(item, depth + 1) for item in node.value]
+        return self.convert_mapping(node, depth)
+
+    def convert_mapping(self, node: yaml.Node, depth: int) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self.refuse(key, "a key must be a plain name")
+            if key.value in mapping:
+                raise self.refuse(key, f"the key {key.value!r} is repeated")
+            mapping[key.value] = self.convert(value, depth + 1)
+        merged = mapping.pop("<<", [])
+        for base in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(base, dict):
+                raise self.refuse(node, "'<<' merges mappings only")
+            mapping = base | mapping
+        return mapping

@@ -1,0 +1,122 @@
+"""Collections of images, in memory or still encoded. An image is a uint8 tensor of shape (H, W, C)."""
+
+import contextlib
+import io
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from ..errors import UserError
+
+
+class UnreadableImageError(UserError):
+    def __init__(self, where: str, reason: object) -> None:
+        super().__init__(where, str(reason))
+        self.where = where
+
+    def __str__(self) -> str:
+        return f"Cannot read the image {self.where}: {self.args[1]}. Mend or remove it, or set data.on_error=skip."
+
+
+class Images:
+    def read(self, row: int) -> Tensor:
+        raise NotImplementedError
+
+    def identity(self, row: int) -> bytes:
+        """What stands for the image in a fingerprint."""
+        raise NotImplementedError
+
+
+class DecodedImages(Images):
+    """One (N, H, W, C) tensor, or a list where the sizes differ."""
+
+    def __init__(self, pixels: Tensor | list[Tensor]) -> None:
+        self.pixels = pixels
+
+    def read(self, row: int) -> Tensor:
+        return self.pixels[row]
+
+    def identity(self, row: int) -> bytes:
+        return self.pixels[row].numpy().tobytes()
+
+
+class EncodedImages(Images):
+    def read_bytes(self, row: int) -> bytes:
+        raise NotImplementedError
+
+    def where(self, row: int) -> str:
+        raise NotImplementedError
+
+    def read(self, row: int) -> Tensor:
+        try:
+            return decode(self.read_bytes(row))
+        except UnidentifiedImageError:
+            raise UnreadableImageError(self.where(row), "it is in no known image format") from None
+        except Exception as error:  # Pillow's plug-ins raise nearly every kind of error on damaged files
+            raise UnreadableImageError(self.where(row), error) from None
+
+
+class FileImages(EncodedImages):
+    def __init__(self, folder: Path, names: Sequence[str]) -> None:
+        self.folder = folder
+        # One array: forked workers would each copy a list of strings as they touched it.
+        self.names = np.array([os.fsencode(name) for name in names], dtype=np.bytes_)
+
+    def where(self, row: int) -> str:
+        return str(self.folder / os.fsdecode(self.names[row]))
+
+    def read_bytes(self, row: int) -> bytes:
+        return Path(self.where(row)).read_bytes()
+
+    def identity(self, row: int) -> bytes:
+        path = Path(self.where(row))
+        return b"%d" % (path.stat().st_size if path.exists() else 0)
+
+
+def decode(encoded: bytes) -> Tensor:
+    """Upright 8-bit RGB, whatever the file's mode. Transparency lies on white."""
+    image: Image.Image = Image.open(io.BytesIO(encoded))
+    image.load()
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        ImageOps.exif_transpose(image, in_place=True)  # broken EXIF is common, and leaves the pixels usable
+    if image.mode == "F":
+        raise ValueError("its pixels are floats, whose range is not known")
+    if image.mode.startswith("I"):  # 16 bits, which convert() would clip at 255 instead of scaling
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return torch.from_numpy(np.array(image.convert("RGB")))
+
+
+@dataclass(frozen=True)
+class Split:
+    images: Images
+    rows: np.ndarray  # which of the images belong to it
+    labels: np.ndarray
+
+    @classmethod
+    def whole(cls, images: Images, labels: Sequence[int] | np.ndarray) -> "Split":
+        return cls(images, np.arange(len(labels)), np.asarray(labels, dtype=np.int64))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, positions: np.ndarray) -> "Split":
+        return replace(self, rows=self.rows[positions], labels=self.labels[positions])
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set as it is stored."""
+
+    classes: list[str]
+    train: Split
+    val: Split | None
+    val_name: str = "test"

@@ -1,0 +1,20 @@
+"""scikit-learn's 8 × 8 digits (Alpaydin and Kaynak), which need no download."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ...config.schema import DataConfig
+from ..images import DecodedImages, Source, Split
+
+
+def load_digits(root: Path, config: DataConfig) -> Source:
+    """Every fifth image is held out: 1,437 for training and 360 for validation."""
+    from sklearn import datasets  # slow to import
+
+    digits = datasets.load_digits()
+    pixels = torch.from_numpy((digits.images * (255 / 16)).round().astype(np.uint8))[..., None]
+    everything = Split.whole(DecodedImages(pixels), digits.target)
+    held_out = everything.rows % 5 == 0
+    return Source([str(digit) for digit in range(10)], everything.take(~held_out), everything.take(held_out))

@@ -1,0 +1,18 @@
+"""The error for a user's mistake."""
+
+import importlib
+from types import ModuleType
+
+
+class UserError(Exception):
+    """The command line prints its message, without a traceback, and exits 2."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{purpose} needs {error.name}, which is not installed. Run `pip install {module.split('.')[0]}`, "
+            f"or `pip install '.[{extra}]'` in normzoo's checkout."
+        ) from None

@@ -1,0 +1,74 @@
+"""Class-conditional diffusion in pixel space."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..config.schema import Config, DiffusionConfig
+from ..data.batches import Batch, InputFormat
+from ..data.draws import Draws, generator
+from ..terminal import say
+from . import sampling
+from .base import Examples, Task
+from .objectives import ddpm_losses, flow_losses
+
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+_VALIDATION_SEED = 0  # never the run's, so that all runs meet the same noise
+
+
+class Diffusion(Task):
+    score_names = ("loss", "mse")
+
+    def __init__(self, config: Config, inputs: InputFormat, label_drop_rate: float) -> None:
+        super().__init__(config, inputs)
+        self.settings = config.diffusion or DiffusionConfig()
+        self.label_drop_rate = label_drop_rate
+
+    def _losses(self, model: nn.Module, examples: Examples) -> dict[str, Tensor]:
+        def denoise(noisy: Tensor, t: Tensor) -> Tensor:
+            return model(noisy, t, examples["labels"], examples.get("drop_labels")).float()
+
+        objective = flow_losses if self.settings.objective == "flow" else ddpm_losses
+        return objective(denoise, examples["images"], examples["noise"], examples["time"])
+
+    def _examples(self, batch: Batch, **random: Tensor) -> Examples:
+        on_device = {name: values.to(batch.images.device) for name, values in random.items()}
+        return {"images": self.inputs.normalize(batch.images), "labels": batch.labels, **on_device}
+
+    def examples(self, batch: Batch, draws: Draws) -> Examples:
+        return self._examples(
+            batch,
+            noise=draws.normal("noise", *batch.images.shape[1:]),
+            time=torch.from_numpy(draws.uniform("time")).float(),
+            drop_labels=torch.from_numpy(draws.uniform("label dropout") < self.label_drop_rate),
+        )
+
+    def loss(self, model: nn.Module, examples: Examples) -> Tensor:
+        return self._losses(model, examples)["loss"].mean()
+
+    def scores(self, model: nn.Module, batch: Batch, positions: list[int]) -> dict[str, Tensor]:
+        shape = batch.images.shape[1:]
+        noise = [
+            generator(_VALIDATION_SEED, n, "val noise").standard_normal(shape, np.float32) for n in positions
+        ]
+        # Multiples of the golden ratio spread evenly over the noise levels, within each class too.
+        time = torch.tensor([(n + 1) * _GOLDEN_RATIO % 1 for n in positions])
+        return self._losses(model, self._examples(batch, noise=torch.from_numpy(np.stack(noise)), time=time))
+
+    def draw_samples(self, model: Any, path: Path) -> Path | None:
+        columns = self.settings.grid_per_class
+        if not columns:
+            return None
+        labels = torch.arange(min(model.num_classes, sampling.GRID_CLASSES)).repeat_interleave(columns)
+        batches = sampling.sample(
+            model, labels, self.settings, _VALIDATION_SEED, self.config.train.batch_size
+        )
+        try:
+            sampling.save_grid(torch.cat(list(batches)), columns, path)
+        except sampling.NonFiniteSamplesError as error:
+            say(f"{error} No grid was drawn.")
+            return None
+        return path

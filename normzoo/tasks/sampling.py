@@ -1,0 +1,117 @@
+"""Draws images from a trained DiT, with diffusers' samplers and classifier-free guidance."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.utils import make_grid
+
+from ..config.schema import DiffusionConfig
+from ..data.draws import generator
+from ..errors import UserError, import_extra
+from ..files import replacing
+from .objectives import BETA_END, BETA_START, TIMESTEPS
+
+SAMPLERS = {"ddpm": ("ddpm", "ddim"), "flow": ("euler",)}
+GRID_CLASSES = 10
+_SMALLEST_TILE = 32  # pixels; smaller samples are enlarged in a grid
+
+
+class NonFiniteSamplesError(UserError):
+    pass
+
+
+def import_diffusers() -> Any:
+    return import_extra("diffusers", "diffusion", "Drawing samples")
+
+
+def choose_sampler(config: DiffusionConfig) -> str:
+    fitting = SAMPLERS[config.objective]
+    if config.sampler not in (*fitting, "auto"):
+        raise UserError(
+            f"The sampler {config.sampler} does not fit the {config.objective} objective; use {' or '.join(fitting)}."
+        )
+    return fitting[0] if config.sampler == "auto" else config.sampler
+
+
+def _scheduler(config: DiffusionConfig, learned_variance: bool) -> Any:
+    diffusers, sampler = import_diffusers(), choose_sampler(config)
+    if sampler == "euler":
+        scheduler = diffusers.FlowMatchEulerDiscreteScheduler(num_train_timesteps=TIMESTEPS)
+        scheduler.set_timesteps(sigmas=np.linspace(1, 0, config.sample_steps, endpoint=False).tolist())
+        return scheduler
+    schedule = {"num_train_timesteps": TIMESTEPS, "beta_start": BETA_START, "beta_end": BETA_END}
+    if sampler == "ddim":
+        scheduler = diffusers.DDIMScheduler(**schedule, timestep_spacing="trailing")
+        scheduler.set_timesteps(config.sample_steps)
+        return scheduler
+    scheduler = diffusers.DDPMScheduler(
+        **schedule, variance_type="learned_range" if learned_variance else "fixed_small"
+    )
+    # As DiT respaces: evenly, with both ends.
+    steps = np.linspace(TIMESTEPS - 1, 0, config.sample_steps).round().astype(int)
+    scheduler.set_timesteps(timesteps=steps.tolist())
+    return scheduler
+
+
+def guided(model: Any, x: Tensor, t: Tensor, labels: Tensor, config: DiffusionConfig) -> Tensor:
+    """The model's output, with its prediction pushed away from the one for no class. The variance is not."""
+    output = model(x, t, labels).float()
+    if config.guidance != 1:
+        channels = x.shape[1] if config.guidance_channels == "all" else min(3, x.shape[1])
+        unconditional = model(x, t, None)[:, :channels].float()
+        output[:, :channels] = unconditional.lerp(output[:, :channels], config.guidance)
+    return output
+
+
+@torch.no_grad()
+def _sample_batch(model: Any, labels: Tensor, indices: range, config: DiffusionConfig, seed: int) -> Tensor:
+    device, channels = model.pos_embed.device, model.in_chans
+    # A generator for each image: sample n is the same whatever the batch size.
+    noise = [
+        torch.Generator().manual_seed(int(generator(seed, n, "sample").integers(2**63))) for n in indices
+    ]
+    x = torch.stack([torch.randn(channels, *model.patch_embed.img_size, generator=g) for g in noise]).to(
+        device
+    )
+    scheduler, sampler, labels = (
+        _scheduler(config, model.learn_sigma),
+        choose_sampler(config),
+        labels.to(device),
+    )
+    for t in scheduler.timesteps:
+        if sampler == "euler":  # diffusers' time runs from data to noise, the other way
+            x = scheduler.step(-guided(model, x, 1 - t / TIMESTEPS, labels, config), t, x).prev_sample
+        elif sampler == "ddim":
+            prediction = guided(model, x, t, labels, config)[:, :channels]
+            x = scheduler.step(prediction, t, x, use_clipped_model_output=True).prev_sample
+        else:
+            x = scheduler.step(guided(model, x, t, labels, config), t, x, generator=noise).prev_sample
+    if not x.isfinite().all():
+        raise NonFiniteSamplesError("The model's samples are not finite.")
+    return ((x + 1) * 127.5).round().clamp(0, 255).to("cpu", torch.uint8)
+
+
+def sample(
+    model: Any, labels: Tensor, config: DiffusionConfig, seed: int, batch_size: int
+) -> Iterator[Tensor]:
+    """uint8 batches (B, C, H, W), with an image for each label. The model is in evaluation mode."""
+    for start in range(0, len(labels), batch_size):
+        part = labels[start : start + batch_size]
+        yield _sample_batch(model, part, range(start, start + len(part)), config, seed)
+
+
+def to_picture(image: Tensor) -> Image.Image:
+    return Image.fromarray(image.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
+
+
+def save_grid(images: Tensor, columns: int, path: Path) -> None:
+    zoom = -(-_SMALLEST_TILE // images.shape[-1])
+    tiles = images.repeat_interleave(zoom, dim=-1).repeat_interleave(zoom, dim=-2)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        to_picture(make_grid(tiles, nrow=columns, pad_value=255)).save(partial, format="png")

@@ -1,0 +1,148 @@
+"""Chooses threads, precision and compilation for this machine, and sets Accelerate up."""
+
+import contextlib
+import ctypes
+import importlib.metadata
+import math
+import os
+import platform
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+
+from ..config.schema import TrainConfig
+from ..errors import UserError
+
+# Forward-pass FLOPs of a whole run above which compiling repays its minute or so.
+COMPILE_ABOVE_FLOPS = {"cpu": 1.5e13, "cuda": 3e15}
+_MAX_WORKERS = 8
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's mallopt parameters
+
+
+def device_type() -> str:
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+        return "cpu"
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def cores_per_process() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # a container's quota; "max" where it has none
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def choose_threads() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    # The launchers set it to 1 when the user has not set it.
+    is_launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+    if asked.isdigit() and int(asked) > (1 if is_launched else 0):
+        return int(asked)
+    return cores_per_process()
+
+
+def choose_workers(asked: int | None, is_streamed: bool) -> int:
+    if asked is not None:
+        return asked
+    # On a CPU, a worker would only take a core from the model.
+    return min(_MAX_WORKERS, cores_per_process()) if is_streamed or device_type() != "cpu" else 0
+
+
+def choose_precision(asked: str) -> str:
+    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # also "no" when the user chose nothing
+    if launcher != "no":
+        if launcher not in ("bf16", "fp16") or asked not in ("auto", launcher):
+            raise UserError(
+                f"The launcher asks for {launcher}, but train.precision is {asked}. Make them agree."
+            )
+        asked = launcher
+    device = device_type()
+    if asked == "fp16" and device == "cpu":
+        raise UserError("train.precision=fp16 needs a GPU: on a CPU, Accelerate would run fp32. Use bf16.")
+    if asked != "auto":
+        return asked
+    if device == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    has_fast_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return "bf16" if device == "cpu" and has_fast_bf16 else "fp32"
+
+
+def can_compile() -> bool:
+    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
+    return device_type() in COMPILE_ABOVE_FLOPS and any(map(shutil.which, compilers))
+
+
+def compiling_pays(forward_flops: float) -> bool:
+    return can_compile() and forward_flops > COMPILE_ABOVE_FLOPS[device_type()]
+
+
+def check_launcher(config: TrainConfig) -> None:
+    """Refuses what Accelerate would apply behind the config's back, or silently drop."""
+    for variable, name in (("FSDP", "FSDP"), ("DEEPSPEED", "DeepSpeed"), ("MEGATRON_LM", "Megatron-LM")):
+        if os.environ.get(f"ACCELERATE_USE_{variable}", "").lower() in ("1", "true"):
+            raise UserError(
+                f"The launcher asks for {name}, but normzoo trains with plain data parallelism only."
+            )
+    if os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") != "1":
+        raise UserError(
+            "ACCELERATE_GRADIENT_ACCUMULATION_STEPS is set. Unset it, and use train.accumulation."
+        )
+    if config.batch_size % (world_size() * config.accumulation):
+        raise UserError(
+            f"train.batch_size={config.batch_size} does not split evenly over {world_size()} process(es) "
+            f"and train.accumulation={config.accumulation}."
+        )
+
+
+def use_machine(threads: int) -> torch.device:
+    torch.set_num_threads(threads)
+    torch.backends.cudnn.benchmark = True
+    if device_type() == "cpu" and platform.libc_ver()[0] == "glibc":
+        # By default glibc unmaps each large tensor when it is freed, and every step faults the pages back in.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    return torch.device(device_type())
+
+
+def create_accelerator(config: TrainConfig) -> Accelerator:
+    AcceleratorState._reset_state(reset_partial_state=True)  # or an earlier run's precision would stick
+    precision = "no" if config.precision == "fp32" else config.precision
+    accelerator = Accelerator(cpu=device_type() == "cpu", mixed_precision=precision)
+    if accelerator.num_processes != world_size():
+        raise UserError(
+            f"{world_size()} processes were launched, but {accelerator.num_processes} joined the run."
+        )
+    use_machine(config.threads or choose_threads())
+    return accelerator
+
+
+def environment(accelerator: Accelerator) -> dict[str, Any]:
+    """Versions and hardware, for the summary."""
+    from .. import __version__
+
+    name = platform.processor() or platform.machine()
+    if accelerator.device.type == "cuda":
+        name = torch.cuda.get_device_name(accelerator.device)
+    else:
+        with contextlib.suppress(OSError, IndexError):
+            name = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
+    libraries = {name: importlib.metadata.version(name) for name in ("torch", "timm", "accelerate", "numpy")}
+    return {
+        "versions": {"normzoo": __version__, "python": platform.python_version(), **libraries},
+        "hardware": {
+            "device": accelerator.device.type,
+            "name": name,
+            "processes": accelerator.num_processes,
+            "threads": torch.get_num_threads(),
+        },
+    }

@@ -1,0 +1,153 @@
+"""Builds the model that a config names, with its pretrained weights if any, and exports it."""
+
+import dataclasses
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.models import parse_model_name, resolve_model_input_args, split_model_name_tag
+from timm.models._hub import save_for_hf
+from torch import nn
+
+from ..config.schema import Config, ModelConfig
+from ..data.batches import InputFormat
+from ..data.sources import find_source
+from ..errors import UserError
+from ..models.catalog import MODELS
+from ..models.dit import DiT
+from ..models.names import suggest
+
+_LOADER_ARGUMENTS = ("checkpoint_path", "pretrained_cfg", "features_only", "device", "dtype")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Where a model comes from, and what timm knows of it before it is built."""
+
+    name: str  # for timm.create_model
+    architecture: str
+    pretrained_cfg: dict[str, Any]
+    saved_arguments: dict[str, Any]
+    weights_file: str | None
+
+    @property
+    def is_zoo(self) -> bool:
+        return self.architecture in MODELS
+
+    @property
+    def is_diffusion(self) -> bool:
+        return MODELS.get(self.architecture) is DiT
+
+
+def model_folder(path: Path) -> Path:
+    """The exported model in a run folder, or the folder itself if it is one."""
+    for folder in (path / "model", path):
+        if (folder / "config.json").is_file():
+            return folder
+    if (path / "config.yaml").is_file():
+        raise UserError(f"The run {path} has no model/ folder: it has not completed.")
+    raise UserError(f"{path} is neither a run folder nor a model folder: it has no config.json.")
+
+
+def find_model(config: ModelConfig) -> ModelSource:
+    """Raises ValueError for a name or path that leads nowhere."""
+    name, weights_file = config.name, None
+    if isinstance(config.pretrained, str):
+        path = Path(config.pretrained)
+        if not path.exists():
+            raise ValueError(f"pretrained is {path}, which does not exist")
+        if path.is_dir():
+            name = f"local-dir:{model_folder(path)}"
+        else:
+            weights_file = str(path)
+    if name is None:
+        raise ValueError("model.name is required; `normzoo list models` shows the zoo's")
+    if refused := [key for key in _LOADER_ARGUMENTS if key in config.arguments]:
+        raise ValueError(f"{refused[0]} is set by the trainer. To start from weights, use model.pretrained")
+    if parse_model_name(name)[0] is None and not timm.is_model(split_model_name_tag(name)[0]):
+        raise ValueError(f"the name {name!r} is no model's.{suggest(name, [*MODELS, *timm.list_models()])}")
+
+    known = resolve_model_input_args(
+        name, pretrained_cfg_overlay=config.arguments.get("pretrained_cfg_overlay")
+    )
+    architecture = known["model_name"]
+    if name != config.name and config.name and split_model_name_tag(config.name)[0] != architecture:
+        raise ValueError(
+            f"pretrained holds a {architecture}, but name is {config.name}. Set model.name={architecture}"
+        )
+    return ModelSource(
+        name, architecture, known["pretrained_cfg"], known.get("pretrained_model_args", {}), weights_file
+    )
+
+
+def input_format(config: Config, source: ModelSource) -> InputFormat:
+    """For a resolved config. Pretrained weights keep the normalisation that they were trained with."""
+    data = find_source(config.data.name)[1]
+    channels = config.model.arguments.get("in_chans", data.channels)
+    if channels not in (1, 3) or isinstance(channels, bool):
+        raise ValueError(f"in_chans must be 1 (grey) or 3 (RGB) for image data, not {channels!r}")
+    mean, std = data.mean, data.std
+    if source.is_diffusion:
+        mean, std = (0.5,), (0.5,)
+    elif config.model.pretrained:
+        mean, std = source.pretrained_cfg["mean"], source.pretrained_cfg["std"]
+    if len(mean) != channels:
+        mean, std = ((sum(values) / len(values),) * channels for values in (mean, std))
+    return InputFormat(config.model.img_size or 0, tuple(mean), tuple(std), config.data.crop_pct or 1.0)
+
+
+def create_model(
+    config: ModelConfig, source: ModelSource, inputs: InputFormat, num_classes: int, load_weights: bool
+) -> nn.Module:
+    arguments = config.arguments | {"in_chans": inputs.channels}
+    if arguments.setdefault("num_classes", num_classes) != num_classes:
+        raise ValueError(f"num_classes is {arguments['num_classes']}, but the data has {num_classes} classes")
+    if source.is_zoo or source.pretrained_cfg.get("fixed_input_size"):
+        arguments["img_size"] = inputs.size
+    if source.weights_file:
+        arguments["pretrained_cfg_overlay"] = arguments.get("pretrained_cfg_overlay", {}) | {
+            "file": source.weights_file
+        }
+    return timm.create_model(source.name, pretrained=load_weights and bool(config.pretrained), **arguments)
+
+
+def create_trainable_model(
+    config: Config, source: ModelSource, inputs: InputFormat, classes: list[str]
+) -> nn.Module:
+    torch.manual_seed(config.seed)
+    try:
+        model: Any = create_model(config.model, source, inputs, len(classes), load_weights=True)
+    except Exception as error:
+        if not config.model.pretrained and not isinstance(error, ValueError):
+            raise
+        # Loading fails in many ways: the hub, the file's format, the stamp.
+        raise UserError(f"Cannot build {source.name}: {error}") from None
+    saved_classes = source.pretrained_cfg.get("label_names")
+    if (
+        config.model.pretrained
+        and saved_classes
+        and len(saved_classes) == len(classes)
+        and saved_classes != classes
+    ):
+        model.reset_classifier(len(classes))  # timm keeps a head of the right size, whatever its classes
+    return model
+
+
+def export_model(model: nn.Module, inputs: InputFormat, classes: list[str], folder: Path) -> None:
+    """Writes timm's hub format. The folder appears whole or not at all."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    data_config = dataclasses.asdict(inputs) | {
+        "input_size": (inputs.channels, inputs.size, inputs.size),
+        "interpolation": "bicubic",
+        "crop_mode": "center",
+    }
+    save_for_hf(
+        model, str(partial), {"label_names": classes}, safe_serialization=True, data_config=data_config
+    )
+    shutil.copymode(partial / "config.json", partial / "model.safetensors")  # safetensors writes it private
+    shutil.rmtree(folder, ignore_errors=True)
+    partial.rename(folder)

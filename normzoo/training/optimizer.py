@@ -1,0 +1,86 @@
+"""timm's optimisers by name, with the parameter groups that a recipe asks for."""
+
+from typing import Any
+
+import torch
+from timm.optim import create_optimizer_v2, get_optimizer_info, list_optimizers
+from torch import nn
+from torch.optim import Optimizer
+
+from ..config.schema import OptimConfig
+from ..models.names import suggest
+
+# Muon orthogonalises hidden matrices only; these go to its AdamW fallback.
+_NOT_HIDDEN = (
+    *("head.*", "fc.*", "classifier.*", "patch_embed.*", "stem.*"),
+    *("*.dw.weight", "*.proj_l.weight", "*.proj_w.weight"),
+)
+
+
+def create_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
+    """Raises ValueError for an option that this optimiser would ignore."""
+    arguments = _arguments(config)
+    is_muon = "muon" in config.name
+    parameter = next(model.parameters())
+    if config.name in ("adam", "adamw") and parameter.device.type in ("cpu", "cuda"):
+        arguments["fused"] = True
+    optimizer = create_optimizer_v2(
+        model,
+        config.name,
+        lr=config.lr,
+        weight_decay=config.weight_decay,
+        layer_decay=config.layer_decay,
+        fallback_list=_NOT_HIDDEN if is_muon else (),
+        fallback_no_weight_decay=is_muon,
+        **arguments,
+    )
+    if config.independent_decay:
+        if not config.lr or not _decays_apart_from_gradient(config):
+            raise ValueError(
+                f"independent_decay needs a rate above 0 and an optimiser that multiplies its weights by "
+                f"1 − rate × decay, as adamw, radamw, sgdw and muon do; {config.name} at {config.lr:g} does not"
+            )
+        for group in optimizer.param_groups:
+            group["weight_decay"] /= config.lr
+    return optimizer
+
+
+def set_learning_rate(optimizer: Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group.get("lr_scale", 1.0)
+
+
+def _arguments(config: OptimConfig) -> dict[str, Any]:
+    names: Any = list_optimizers()
+    if config.name not in names:
+        raise ValueError(
+            f"the name {config.name!r} is no optimiser's.{suggest(config.name, names)} "
+            "`normzoo list optimizers` shows them all"
+        )
+    info = get_optimizer_info(config.name)
+    if info.second_order:
+        raise ValueError(
+            f"the name {config.name} is a second-order optimiser's, and the trainer keeps no graph for it"
+        )
+    arguments: dict[str, Any] = {}
+    for name, is_taken in (("betas", info.has_betas), ("eps", info.has_eps), ("momentum", info.has_momentum)):
+        if getattr(config, name) is not None:
+            if not is_taken:
+                raise ValueError(f"{name} has no effect: {config.name} does not take it")
+            arguments[name] = getattr(config, name)
+    if config.betas is not None:
+        if len(config.betas) != info.num_betas:
+            raise ValueError(f"betas must hold {info.num_betas} numbers for {config.name}")
+        arguments["betas"] = tuple(config.betas)
+    return arguments
+
+
+def _decays_apart_from_gradient(config: OptimConfig) -> bool:
+    """Tries it: without a gradient, decoupled decay alone moves a weight. timm does not record which do so."""
+    weight = nn.Parameter(torch.ones(4, 4, device="cpu"))
+    optimizer = create_optimizer_v2([weight], config.name, lr=0.1, weight_decay=0.5, **_arguments(config))
+    for lr in (0.1, 0.2):
+        set_learning_rate(optimizer, lr)
+        weight.grad = torch.zeros_like(weight)
+        optimizer.step()
+    return torch.allclose(weight, torch.full_like(weight, 0.95 * 0.9))

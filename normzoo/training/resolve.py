@@ -1,0 +1,183 @@
+"""Settles a config's `auto` choices, and checks it against the model, without touching data or weights."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from ..config.loading import Origins, zoo_arguments
+from ..config.schema import Config, DiffusionConfig
+from ..data.batches import InputFormat
+from ..data.class_lists import NAMED_LISTS, read_class_list
+from ..data.sources import find_source
+from ..files import cache_folder, user_path
+from ..models.base import ZooModel
+from ..tasks.sampling import choose_sampler
+from . import hardware
+from .model import ModelSource, create_model, find_model, input_format
+from .optimizer import create_optimizer
+from .schedule import create_schedule
+
+_PLACEHOLDER_CLASSES = 10
+_CLASSIFICATION_ONLY = (
+    "augment.mixup",
+    "augment.cutmix",
+    "augment.erasing",
+    "train.label_smoothing",
+    "train.z_loss",
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A resolved config, and what follows from it."""
+
+    config: Config
+    source: ModelSource
+    inputs: InputFormat
+    flops_per_image: int  # of a forward pass; 0 if they cannot be counted
+
+    def for_data(self, train_images: int) -> "Plan":
+        """Settles what depends on the size of the training set."""
+        train = self.config.train
+        images_seen = create_schedule(self.config, train_images).steps * train.batch_size
+        if train.compile is not None:
+            return self
+        pays = self.source.is_zoo and hardware.compiling_pays(images_seen * self.flops_per_image)
+        return replace(self, config=self.config.updated("train", compile=pays))
+
+    def expected_train_images(self) -> int | None:
+        """The size of the training set, where the config alone tells it."""
+        data = self.config.data
+        if data.train_size:
+            return data.train_size
+        published = find_source(data.name)[1].train_images
+        if published is None or data.classes or data.per_class:
+            return None
+        holdout = data.holdout or 0
+        return max(0, published - (round(holdout * published) if holdout < 1 else int(holdout)))
+
+
+@contextlib.contextmanager
+def _blaming(section: str, origins: Origins) -> Iterator[None]:
+    """timm and torch report a bad argument with any of these."""
+    try:
+        yield
+    except (ValueError, TypeError, AssertionError, RuntimeError, KeyError, OSError, ImportError) as error:
+        raise origins.section_error(section, str(error) or f"{section}: {type(error).__name__}") from None
+
+
+def resolve(config: Config, origins: Origins) -> Plan:
+    with _blaming("data", origins):
+        config = _resolve_data(config)
+    with _blaming("model", origins):
+        source = find_model(config.model)
+    config = _resolve_task(_resolve_model(config, source, origins), source, origins)
+    config = config.updated("optim", name=config.optim.name.lower())
+    hardware.check_launcher(config.train)
+    config = config.updated(
+        "train",
+        threads=config.train.threads or hardware.choose_threads(),
+        precision=hardware.choose_precision(config.train.precision),
+    )
+    if config.train.compile and not hardware.can_compile():
+        raise origins.error(
+            "train.compile", "compiling needs a CPU or CUDA device and a C++ compiler (g++, or $CXX)"
+        )
+
+    with _blaming("model", origins), torch.device("meta"):
+        inputs = input_format(config, source)
+        num_classes = config.model.arguments.get("num_classes", _PLACEHOLDER_CLASSES)
+        model: Any = create_model(config.model, source, inputs, num_classes, load_weights=False)
+        if config.train.grad_checkpointing:
+            model.set_grad_checkpointing()
+    with _blaming("optim", origins):
+        create_optimizer(model, config.optim)
+    if isinstance(model, ZooModel):
+        _check_zoo_model(model, config, origins)
+        design = model.design
+        config = config.updated("model", norm=design.norm, placement=design.placement, gate=design.gate)
+    return Plan(config, source, inputs, _count_flops(model, inputs))
+
+
+def _resolve_data(config: Config) -> Config:
+    data = config.data
+    name, kind = find_source(data.name)
+    if data.root is None and name in ("folder", "parquet") and not os.environ.get("NORMZOO_DATA"):
+        raise ValueError(f"the name {name} needs data.root, the place of the files")
+    if data.class_seed is not None and not isinstance(data.classes, int):
+        raise ValueError("class_seed has no effect unless data.classes is a count")
+    if data.mirror and not kind.downloads_archive:
+        raise ValueError(f"mirror has no effect: {name} is not downloaded as an archive")
+    if data.holdout and data.holdout > 1 and data.holdout % 1:
+        raise ValueError("holdout must be a share below 1 or a whole number of images")
+    classes = data.classes
+    if isinstance(classes, str) and classes not in NAMED_LISTS:
+        classes = read_class_list(classes)  # stored, so that the run does not depend on the file
+    return config.updated(
+        "data",
+        name=name,
+        root=data.root or str(user_path(os.environ.get("NORMZOO_DATA") or str(cache_folder()))),
+        classes=classes,
+        crop_pct=data.crop_pct or (0.875 if config.augment.crop == "resized" else 1.0),
+    )
+
+
+def _resolve_model(config: Config, source: ModelSource, origins: Origins) -> Config:
+    model = config.model
+    arguments = zoo_arguments(model.arguments, origins) if source.is_zoo else model.arguments
+    if arguments.get("transfer") and not model.pretrained:
+        raise origins.error("model.transfer", "it has no effect without model.pretrained")
+    if source.name.startswith(("local-dir:", "hf-hub:")) and "pretrained" not in model.model_fields_set:
+        raise origins.error(
+            "model.name", "say whether to load its weights, with model.pretrained=true or false"
+        )
+    # Pretrained weights keep their own input size, unless the recipe names another.
+    own_size = None if model.pretrained else find_source(config.data.name)[1].img_size
+    settled = {
+        "name": model.name or source.architecture,
+        "pretrained": model.pretrained,
+        "img_size": model.img_size or own_size or source.pretrained_cfg["input_size"][-1],
+    }
+    return config.model_copy(update={"model": type(model).model_construct(**settled, **arguments)})
+
+
+def _resolve_task(config: Config, source: ModelSource, origins: Origins) -> Config:
+    if not source.is_diffusion:
+        if config.diffusion is not None:
+            keys = [key for key in origins.of_key if key.startswith("diffusion.")]
+            raise origins.error(keys, f"{source.architecture} is a classifier; diffusion needs a DiT")
+        return config
+    values = config.flat()
+    if keys := [key for key in _CLASSIFICATION_ONLY if values[key]]:
+        raise origins.error(keys, "this is for classification, and a DiT trains by diffusion. Set it to 0")
+    diffusion = config.diffusion or DiffusionConfig()
+    if diffusion.objective == "flow":
+        if config.model.arguments.get("learn_sigma"):
+            raise origins.error("model.learn_sigma", "flow matching has no variance to learn")
+        config = config.updated("model", learn_sigma=False)
+    choose_sampler(diffusion)
+    return config.model_copy(update={"diffusion": diffusion})
+
+
+def _check_zoo_model(model: Any, config: Config, origins: Origins) -> None:
+    if config.diffusion is not None:
+        if config.diffusion.guidance != 1 and not model.y_embedder.drop_rate:
+            problem = "guidance needs a model that has trained without labels too. Set diffusion.guidance=1"
+            raise origins.error("model.label_drop_rate", problem)
+    elif config.model.arguments.get("global_pool") == "":
+        raise origins.error("model.global_pool", "a classifier must pool to be trained")
+
+
+def _count_flops(model: Any, inputs: InputFormat) -> int:
+    images = torch.empty(2, inputs.channels, inputs.size, inputs.size, device="meta")
+    try:
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            model.eval()(images)
+    except Exception:  # not every model or user's norm runs on the meta device
+        return 0
+    return counter.get_total_flops() // len(images)

@@ -1,0 +1,138 @@
+"""The run folder: the record of a run, of which wandb is only a mirror."""
+
+import json
+import math
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ..config.loading import load_config, zoo_arguments
+from ..config.schema import Config
+from ..errors import UserError
+from ..files import write_text
+
+FORMAT_VERSION = 1
+_LOCK = ".lock"
+# These may differ on resume: they change where a run reads and what it reports, never its weights.
+_HARMLESS = re.compile(
+    r"log\..*|data\.(root|download|mirror|cache|workers)|diffusion\.(?!objective).*"
+    r"|train\.(threads|eval_every|checkpoint_every|checkpoint_minutes|keep_checkpoints)"
+)
+
+
+def strict(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def fresh_folder(name: str) -> Path:
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+    Path("runs").mkdir(exist_ok=True)
+    path, attempt = Path("runs", stem), 1
+    while True:
+        try:
+            path.mkdir()
+            return path.absolute()
+        except FileExistsError:
+            attempt += 1
+            path = Path("runs", f"{stem}-{attempt}")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.summary = path / "summary.json"
+        self.data = path / "data.json"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.samples = path / "samples"
+        self._lock = FileLock(path / _LOCK)
+
+    def check_available(self, resume: bool) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"out: {self.path} is a file, not a folder.")
+        if self.config.exists():
+            if not resume:
+                raise UserError(
+                    f"{self.path} already holds a run. Continue it with --resume, or choose another out."
+                )
+        elif any(
+            path.exists() for path in (self.metrics, self.summary, self.data, self.checkpoints, self.model)
+        ):
+            raise UserError(f"{self.path} has files that a run would overwrite. Choose another out.")
+
+    def claim(self, resume: bool) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another run is using {self.path}.") from None
+        try:
+            self.check_available(resume)
+        except UserError:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def resolved_config(self, overrides: Sequence[str] = ()) -> Config:
+        if not self.config.is_file():
+            raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
+        config, origins = load_config(str(self.config), overrides)
+        # Zoo options that are switches are read as words, and made canonical like any other config's.
+        is_zoo = "placement" in config.model.arguments
+        return config.updated("model", **zoo_arguments(config.model.arguments, origins)) if is_zoo else config
+
+    def begin(self, config: Config, data_record: dict[str, Any]) -> None:
+        """Writes the config and the data's record. A run that is resumed must have the same."""
+        if self.config.exists():
+            self._check_same(config, data_record)
+        write_text(self.config, config.to_yaml())
+        self.write_json(self.data, data_record)
+
+    def _check_same(self, config: Config, data_record: dict[str, Any]) -> None:
+        old, new = self.resolved_config().flat(), config.flat()
+        changes = [
+            f"  {key}: {old.get(key)!r} then, {new.get(key)!r} now"
+            for key in dict.fromkeys([*old, *new])
+            if old.get(key) != new.get(key) and not _HARMLESS.fullmatch(key)
+        ]
+        if changes:
+            raise UserError("\n".join([f"The config differs from that of the run in {self.path}:", *changes]))
+        if self.data.exists() and self.read_json(self.data)["fingerprint"] != data_record["fingerprint"]:
+            raise UserError(f"The images differ from those that the run in {self.path} started on.")
+
+    def read_json(self, path: Path) -> dict[str, Any]:
+        try:
+            content = json.loads(path.read_text(encoding="utf-8"))
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read {path}: {error}.") from None
+        if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+            raise UserError(f"{path} was written by a newer normzoo. Upgrade to read it.")
+        return content
+
+    def write_json(self, path: Path, content: dict[str, Any]) -> None:
+        write_text(path, json.dumps(strict(content), indent=2, allow_nan=False) + "\n")
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(strict(metrics), allow_nan=False) + "\n")
+
+    def rewind_metrics(self, step: int) -> None:
+        """Drops the lines after `step`, and a last line that a kill cut short."""
+        lines = (
+            self.metrics.read_text(encoding="utf-8").splitlines(keepends=True)
+            if self.metrics.exists()
+            else []
+        )
+        kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step]
+        write_text(self.metrics, "".join(kept))

@@ -1,0 +1,70 @@
+"""A run folder, opened to evaluate or sample its model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import timm
+
+from ..config.layers import parse_overrides
+from ..config.schema import Config
+from ..data.batches import InputFormat
+from ..errors import UserError
+from ..files import user_path
+from . import hardware
+from .checkpoints import list_checkpoints, read_checkpoint
+from .model import create_model, find_model, input_format, model_folder
+from .run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    folder: RunFolder
+    config: Config
+    inputs: InputFormat
+    classes: list[str]
+    model: Any  # in evaluation mode, on this machine's device
+    step: int
+
+
+def open_run(path: str, step: int | None, overrides: Sequence[str], allowed: tuple[str, ...]) -> SavedRun:
+    """With the exported model, or the checkpoint at `step`. `allowed` are the prefixes of keys to override."""
+    given = parse_overrides(overrides)
+    if refused := [key for key in given if not key.startswith(allowed)]:
+        raise UserError(f"{refused[0]} has no effect here. These can be overridden: {', '.join(allowed)}.")
+    location = user_path(path)
+    folder = RunFolder(
+        location.parent if location.name == "model" and (location / "config.json").is_file() else location
+    )
+    config = folder.resolved_config(overrides)
+    classes = folder.read_json(folder.data)["classes"]
+    device = hardware.use_machine(
+        (config.train.threads if "train.threads" in given else 0) or hardware.choose_threads()
+    )
+
+    checkpoints = list_checkpoints(folder.checkpoints)
+    steps = ", ".join(map(str, checkpoints)) or "none"
+    if step is None and not folder.model.is_dir():
+        raise UserError(
+            f"The run {folder.path} has not completed. Choose a checkpoint with --step; it has: {steps}."
+        )
+    if step is not None and step not in checkpoints:
+        raise UserError(f"{folder.path} has no checkpoint at step {step}; it has: {steps}.")
+    try:
+        if folder.model.is_dir():
+            model = timm.create_model(f"local-dir:{model_folder(folder.path)}", pretrained=step is None)
+            saved: Any = model.pretrained_cfg
+            size, mean, std = saved["input_size"][-1], tuple(saved["mean"]), tuple(saved["std"])
+            inputs = InputFormat(size, mean, std, config.data.crop_pct or saved["crop_pct"])
+        else:
+            source = find_model(config.model)
+            inputs = input_format(config, source)
+            model = create_model(config.model, source, inputs, len(classes), load_weights=False)
+    except Exception as error:  # timm, json and safetensors each have their own
+        raise UserError(f"Cannot load the model of {folder.path}: {error}") from None
+    if step is None:
+        step = folder.read_json(folder.summary)["step"]
+    else:
+        state = read_checkpoint(checkpoints[step])
+        model.load_state_dict(state["model_ema"] or state["model"])
+    return SavedRun(folder, config, inputs, classes, model.to(device).eval(), step)

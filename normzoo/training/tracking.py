@@ -1,0 +1,117 @@
+"""Mirrors a run to wandb. Whatever goes wrong there costs a warning, never the run."""
+
+import contextlib
+import os
+import shlex
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..config.schema import Config
+from ..terminal import say
+from .run_folder import strict
+
+INIT_TIMEOUT_SECONDS = 15.0
+FINISH_TIMEOUT_SECONDS = 60.0
+_MODE_ALIASES = {"dryrun": "offline", "run": "online"}
+
+
+def _is_logged_in() -> bool:
+    """Looks where wandb does. `wandb.login` would tell too, but makes a request."""
+    import wandb
+    from wandb.sdk.lib import wbauth
+
+    settings = wandb.setup().settings
+    return bool(
+        settings.api_key or settings.identity_token_file or wbauth.read_netrc_auth(host=settings.base_url)
+    )
+
+
+class Tracker:
+    def __init__(self, config: Config, folder: Path) -> None:
+        self._run: Any = None
+        mode = config.log.wandb
+        if mode == "auto":
+            mode = os.environ.get("WANDB_MODE") or "auto"
+        if _MODE_ALIASES.get(mode, mode) != "disabled":
+            with self._guarded():
+                self._start(config, folder, _MODE_ALIASES.get(mode, mode))
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._run = None
+            say(f"wandb failed, and the run carries on without it: {_first_line(error)}")
+
+    def _start(self, config: Config, folder: Path, mode: str) -> None:
+        import wandb
+
+        wandb.setup(wandb.Settings(silent=True))
+        reason = ""
+        # `wandb offline` leaves its choice in a settings file.
+        if mode == "online" or (mode != "offline" and wandb.setup().settings.mode == "online"):
+            try:
+                if _is_logged_in():
+                    self._run = _init(config, folder, "online")
+                    say(f"wandb: {self._run.url}")
+                    return
+                reason = " (not logged in)"
+            except Exception as error:
+                reason = f" (could not connect: {_first_line(error)})"
+        self._run = _init(config, folder, "offline")
+        say(
+            f"wandb is offline{reason}. To upload this run: wandb sync {shlex.quote(str(Path(self._run.dir).parent))}"
+        )
+
+    def log(self, metrics: dict[str, Any], picture: Path | None = None) -> None:
+        if self._run is not None:
+            with self._guarded():
+                import wandb
+
+                self._run.log(metrics | ({"samples": wandb.Image(str(picture))} if picture else {}))
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        if self._run is not None:
+            with self._guarded():
+                self._run.summary.update(strict(summary))
+                self._run.finish(exit_code=int(summary["status"] in ("crashed", "interrupted")))
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error) or type(error).__name__).splitlines()[0]
+
+
+def _init(config: Config, folder: Path, mode: str) -> Any:
+    import wandb
+
+    # Kept beside wandb's own files, so that a resumed run continues the same wandb run.
+    id_file = folder / "wandb" / "run-id"
+    if not id_file.exists():
+        id_file.parent.mkdir(exist_ok=True)
+        id_file.write_text(os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
+    log = config.log
+    run = wandb.init(
+        mode=mode,
+        dir=folder,
+        id=id_file.read_text(),
+        resume="allow" if mode == "online" else None,
+        project=log.project or os.environ.get("WANDB_PROJECT") or "normzoo",
+        entity=log.entity,
+        group=log.group,
+        name=log.name or os.environ.get("WANDB_NAME") or folder.name,
+        tags=log.tags or None,
+        config=config.flat(),
+        reinit="create_new",
+        settings=wandb.Settings(
+            silent=True,
+            console="off",
+            init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", INIT_TIMEOUT_SECONDS)),
+            finish_timeout=float(os.environ.get("WANDB_FINISH_TIMEOUT", FINISH_TIMEOUT_SECONDS)),
+        ),
+    )
+    # The step is a field: wandb drops a `step=` below its last one, as after a resume.
+    run.define_metric("*", step_metric="step")
+    return run
