@@ -18,9 +18,7 @@ Part = TypeVar("Part", bound=nn.Module)
 class ZooModel(nn.Module):
     family: ClassVar[Family]
     first_conv: ClassVar[str]
-    twin_keys: ClassVar[
-        tuple[tuple[str, str], ...]
-    ]  # regular expressions that turn the twin's keys into ours
+    twin_keys: ClassVar[tuple[tuple[str, str], ...]]  # regular expressions that turn the twin's keys into ours
 
     def __init__(self, design: Design, in_chans: int, num_classes: int) -> None:
         super().__init__()
@@ -79,9 +77,7 @@ class ZooModel(nn.Module):
         """Fits pretrained weights to this model's input size, before timm adapts channels and head."""
         return self.rename_twin_keys(weights)
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         # Every route ends here, and before any child has been loaded, so a refusal changes nothing.
         keys = [key for key in state_dict if key.startswith(prefix)]
         weights = self.rename_twin_keys({key.removeprefix(prefix): state_dict[key] for key in keys})
@@ -96,9 +92,7 @@ class ZooModel(nn.Module):
             saved_stamp = stamp.twin_stamp(self.design, self.family.defaults.get("placement", "pre"))
         own = self.state_dict()
         own_stamp = own.pop(stamp.STAMP_KEY)
-        weights = stamp.reconcile(
-            weights, saved_stamp, own, self.stamp(), self.head_prefixes(weights), self.transfer
-        )
+        weights = stamp.reconcile(weights, saved_stamp, own, self.stamp(), self.head_prefixes(weights), self.transfer)
         self.transfer = False
 
         for key in keys:

@@ -22,9 +22,7 @@ _PAIRS = ("img_size", "patch_size")
 _TAGS_WITHOUT_HEAD_NORM = ("fcmae",)
 
 
-def register(
-    model_class: type[ZooModel], name: str, cfg: PretrainedCfg | None = None, **defaults: Any
-) -> None:
+def register(model_class: type[ZooModel], name: str, cfg: PretrainedCfg | None = None, **defaults: Any) -> None:
     """Registers `<name>_nz`. Without a `cfg`, timm has a twin called `name`, whose weights it inherits."""
     variant = f"{name}_nz"
 
@@ -101,9 +99,7 @@ def _construct(model_class: type[ZooModel], variant: str, given: dict[str, Any])
     for name, value in given.items():
         if name not in parameters:
             valid = [*parameters, *OPTION_NAMES, "transfer"]
-            raise ValueError(
-                f"{variant} has no argument {name!r}.{suggest(name, valid)} Valid: {', '.join(valid)}."
-            )
+            raise ValueError(f"{variant} has no argument {name!r}.{suggest(name, valid)} Valid: {', '.join(valid)}.")
         given[name] = _checked(name, value, parameters[name].annotation)
 
     # A context, not arguments: a user's norm need not know about devices.

@@ -199,7 +199,8 @@ class ConvNeXt(ZooModel):
         intermediates_only: bool = False,
     ) -> Any:
         """The outputs of the chosen stages. As in the twin, `norm` finds no norm before the pooling."""
-        choose("output_fmt", output_fmt, ("NCHW",))
+        if output_fmt != "NCHW":
+            raise ValueError(f"output_fmt must be 'NCHW', not {output_fmt!r}.")
         taken, last = feature_take_indices(len(self.stages), indices)
         x = self.stem(x)
         maps = []

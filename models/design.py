@@ -130,9 +130,7 @@ def resolve_design(family: Family, options: Mapping[str, Any], depth: int, extra
     values = _DEFAULTS | dict(family.defaults) | {k: v for k, v in options.items() if v != "auto"}
     roles = family.roles + (("attention",) if values["conditioning"] == "cross-attention" else ())
 
-    last = _slots(
-        values["placement"], Site(family.roles[-1], depth + extra_blocks, depth, depth * len(roles))
-    )
+    last = _slots(values["placement"], Site(family.roles[-1], depth + extra_blocks, depth, depth * len(roles)))
     present_by_default = {
         "embed_norm": family.norms_stem_and_head,
         "final_norm": family.norms_stem_and_head or not last.sum,
@@ -157,9 +155,7 @@ def resolve_design(family: Family, options: Mapping[str, Any], depth: int, extra
 
 def _check_norm_options(design: Design, slots: list[Slots]) -> None:
     if design.qk_norm != "cosine" and not is_per_token(design.qk_norm):
-        raise ValueError(
-            f"qk_norm must normalise each query and key alone, but {design.qk_norm} pools over tokens."
-        )
+        raise ValueError(f"qk_norm must normalise each query and key alone, but {design.qk_norm} pools over tokens.")
     if design.norm_eps is not None and not any(map(takes_eps, design.norms_in_use)):
         raise ValueError(f"norm_eps has no effect: norm={design.norm!r} has no epsilon.")
     if design.norm_groups is not None and "groupnorm" not in design.norms_in_use:

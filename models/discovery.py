@@ -50,9 +50,7 @@ def find_norms(model: nn.Module, prefix: str = "") -> Iterator[FoundNorm]:
 
 def _identify(site: str, module: nn.Module) -> FoundNorm | None:
     if kind := kind_of(module):
-        return FoundNorm(
-            site, module, kind, getattr(module, "axes", None), vars(module)["normzoo_site"]["dim"]
-        )
+        return FoundNorm(site, module, kind, getattr(module, "axes", None), vars(module)["normzoo_site"]["dim"])
     for types, kind, axes in _KINDS:
         if isinstance(module, types):
             is_2d = any("2d" in ancestor.__name__.lower() for ancestor in type(module).__mro__)

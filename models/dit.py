@@ -54,15 +54,11 @@ class DiT(Transformer):
     ) -> None:
         design = resolve_design(self.family, options, depth)
         if embed_dim % 4:
-            raise ValueError(
-                f"DiT's sine and cosine positions need an embed_dim that 4 divides, not {embed_dim}."
-            )
+            raise ValueError(f"DiT's sine and cosine positions need an embed_dim that 4 divides, not {embed_dim}.")
 
         def block(index: int, drop_path: Any) -> Block:
             plan = BlockPlan(design, embed_dim, index, drop_path)
-            branches: dict[str, Branch] = {
-                "attn": SelfAttention(plan, num_heads, attn_drop_rate, proj_drop_rate)
-            }
+            branches: dict[str, Branch] = {"attn": SelfAttention(plan, num_heads, attn_drop_rate, proj_drop_rate)}
             if design.conditioning == "cross-attention":
                 branches["cross"] = CrossAttention(plan, num_heads, attn_drop_rate, proj_drop_rate)
             return Block(plan, **branches, mlp=Mlp(plan, mlp_ratio, act_layer, proj_drop_rate))

@@ -49,9 +49,7 @@ class Registry(Generic[T]):
 
     def add(self, name: str, entry: T) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w.-]*", name):
-            raise ValueError(
-                f"A {self.what} needs a name of letters, digits, '.', '-' and '_', not {name!r}."
-            )
+            raise ValueError(f"A {self.what} needs a name of letters, digits, '.', '-' and '_', not {name!r}.")
         if name not in self._entries and (as_switch(name) is not None or name == "auto") and self._sealed:
             raise ValueError(f"{name!r} is a reserved word; choose another name for the {self.what}.")
         for known, old in self._entries.items():

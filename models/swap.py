@@ -52,9 +52,7 @@ def swap_norms(model: Model, norm: str, eps: float | None = None, groups: int | 
             f"Cannot replace {unknown[0].site} ({type(unknown[0].module).__name__}): "
             "its layout, or the activation inside it, is not known."
         )
-    create_norm(
-        norm, 2 * (groups or DEFAULT_GROUPS), eps, groups=groups
-    )  # refuses an eps or groups that it lacks
+    create_norm(norm, 2 * (groups or DEFAULT_GROUPS), eps, groups=groups)  # refuses an eps or groups that it lacks
 
     zoo_models = {name: module for name, module in model.named_modules() if isinstance(module, ZooModel)}
     designs = {name: _swapped_design(zoo.design, norm, eps, groups) for name, zoo in zoo_models.items()}
@@ -81,9 +79,7 @@ def swap_norms(model: Model, norm: str, eps: float | None = None, groups: int | 
 
 
 def _swapped_design(design: Design, norm: str, eps: float | None, groups: int | None) -> Design:
-    changes: dict[str, Any] = {
-        name: norm for name in NORM_OPTIONS if getattr(design, name) not in ("none", "cosine")
-    }
+    changes: dict[str, Any] = {name: norm for name in NORM_OPTIONS if getattr(design, name) not in ("none", "cosine")}
     changes["norm_eps"] = (design.norm_eps if eps is None else eps) if takes_eps(norm) else None
     changes["norm_groups"] = (groups or design.norm_groups or DEFAULT_GROUPS) if norm == "groupnorm" else None
     swapped = dataclasses.replace(design, **changes)
@@ -101,9 +97,7 @@ def _adopt_design(model: ZooModel, design: Design) -> None:
     model.design = design
 
 
-def _replacement(
-    old: FoundNorm, norm: str, eps: float | None, groups: int | None, design: Design | None
-) -> nn.Module:
+def _replacement(old: FoundNorm, norm: str, eps: float | None, groups: int | None, design: Design | None) -> nn.Module:
     module = old.module
     if design is not None and kind_of(module):
         new = design.make_norm(norm, **vars(module)["normzoo_site"])

@@ -24,9 +24,7 @@ Conditioning = tuple[Tensor | None, ...]  # a block's arguments after the stream
 
 def check_patches(img_size: Size, patch_size: Size) -> None:
     if any(side % patch for side, patch in zip(to_2tuple(img_size), to_2tuple(patch_size), strict=True)):
-        raise ValueError(
-            f"patch_size={patch_size} does not divide img_size={img_size}: pixels would be cut off."
-        )
+        raise ValueError(f"patch_size={patch_size} does not divide img_size={img_size}: pixels would be cut off.")
 
 
 class Transformer(ZooModel):
@@ -121,7 +119,8 @@ class Transformer(ZooModel):
         **conditioning: Any,
     ) -> Any:
         """The outputs of the chosen blocks, with timm's arguments and results."""
-        output_fmt = choose("output_fmt", output_fmt, ("NCHW", "NLC"))
+        if output_fmt not in ("NCHW", "NLC"):
+            raise ValueError(f"output_fmt must be 'NCHW' or 'NLC', not {output_fmt!r}.")
         taken, last = feature_take_indices(len(self.blocks), indices)
         grid = self.patch_embed.dynamic_feat_size(x.shape[-2:])
         x, block_inputs = self.embed(x, **conditioning)
@@ -165,9 +164,7 @@ class TransformerClassifier(Transformer):
     cls_token: Tensor | None
     fc_norm: nn.Module
 
-    def add_ends(
-        self, global_pool: str, cls_token_std: float | None, drop_rate: float, pos_drop_rate: float
-    ) -> None:
+    def add_ends(self, global_pool: str, cls_token_std: float | None, drop_rate: float, pos_drop_rate: float) -> None:
         """Completes the model and initialises it. Without `cls_token_std` there is no class token."""
         positions = self.patch_embed.num_patches + self.num_prefix_tokens
         self.pos_embed = nn.Parameter(trunc_normal_(torch.empty(1, positions, self.embed_dim), std=0.02))
@@ -213,9 +210,7 @@ class TransformerClassifier(Transformer):
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         prefix_tokens = 0 if self.cls_token is None else 1
-        x = self.head_drop(
-            self.fc_norm(vision_transformer.global_pool_nlc(x, self.global_pool, prefix_tokens))
-        )
+        x = self.head_drop(self.fc_norm(vision_transformer.global_pool_nlc(x, self.global_pool, prefix_tokens)))
         return x if pre_logits else self.head(x)
 
     def forward(self, x: Tensor) -> Tensor:

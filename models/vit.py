@@ -81,9 +81,7 @@ class VisionTransformer(TransformerClassifier):
         positions = self.pos_embed
         if self.dynamic_img_size:
             grid = self.patch_embed.dynamic_feat_size((x.shape[-2], x.shape[-1]))
-            positions = resample_abs_pos_embed(
-                positions, grid, self.patch_embed.grid_size, self.num_prefix_tokens
-            )
+            positions = resample_abs_pos_embed(positions, grid, self.patch_embed.grid_size, self.num_prefix_tokens)
         tokens = self.patch_embed(x)
         if self.cls_token is not None:
             tokens = torch.cat([self.cls_token.expand(tokens.shape[0], -1, -1), tokens], dim=1)

@@ -21,7 +21,7 @@ def say(message: str) -> None:
 
 def with_progress(items: Iterable[T], description: str, total: int) -> Iterable[T]:
     """Shows a passing bar on a terminal."""
-    if not console.is_terminal or console._live_stack or os.environ.get("RANK", "0") != "0":
+    if not console.is_terminal or os.environ.get("RANK", "0") != "0":
         return items
     return track(items, description, total, console=console, transient=True)
 

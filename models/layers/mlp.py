@@ -18,9 +18,7 @@ def _activation(name: str) -> nn.Module:
     try:
         return get_act_layer(name)()
     except (KeyError, TypeError):
-        raise ValueError(
-            f"Unknown act_layer {name!r}; use a name of timm's, such as 'gelu' or 'relu'."
-        ) from None
+        raise ValueError(f"Unknown act_layer {name!r}; use a name of timm's, such as 'gelu' or 'relu'.") from None
 
 
 class Mlp(Branch):

@@ -16,7 +16,7 @@ from ..names import Registry
 NormFactory = Callable[..., nn.Module]
 Factory = TypeVar("Factory", bound=NormFactory)
 
-DEFAULT_GROUPS = 8
+DEFAULT_GROUPS = 4
 NORMS: Registry[NormFactory] = Registry(
     "norm", " A norm of your own exists once the module that registers it has been imported."
 )
@@ -237,9 +237,7 @@ class GroupNorm(Norm):
     axes = ("tokens", "channels")
     default_eps = 1e-5
 
-    def __init__(
-        self, dim: int, eps: float | None = None, affine: bool = True, groups: int = DEFAULT_GROUPS
-    ) -> None:
+    def __init__(self, dim: int, eps: float | None = None, affine: bool = True, groups: int = DEFAULT_GROUPS) -> None:
         super().__init__(dim, eps, affine)
         if groups < 1 or dim % groups:
             raise ValueError(f"norm_groups={groups} does not divide a width of {dim}.")
@@ -315,6 +313,11 @@ def create_norm(
         raise ValueError(
             f"{name} takes its statistics over {' and '.join(axes)}, which hold a single value "
             f"at a site of width {dim}: its output would not depend on the size of its input."
+        )
+    if isinstance(norm, GroupNorm) and single_token and dim == 2 * norm.groups:
+        raise ValueError(
+            f"groupnorm with norm_groups={norm.groups} on one token of width {dim} standardises pairs of values, "
+            "which leaves only a sign of each pair and next to no gradient."
         )
     # Lets describe(), swap_norms() and the init rules find norms of any class, and rebuild them.
     vars(norm)["normzoo_kind"] = name

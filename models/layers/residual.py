@@ -151,9 +151,7 @@ class Block(nn.Module):
 
 
 def _group_into_sublayers(branches: Mapping[str, Branch]) -> list[tuple[str, ...]]:
-    together = tuple(
-        name for name, branch in branches.items() if branch.slots.parallel and not branch.sequential
-    )
+    together = tuple(name for name, branch in branches.items() if branch.slots.parallel and not branch.sequential)
     shared = {
         (slots.before, slots.sum, slots.skip, slots.input_scale)
         for slots in (branches[name].slots for name in together)

@@ -56,9 +56,7 @@ def run(args: argparse.Namespace, overrides: list[str]) -> int:
 def _evaluate(args: argparse.Namespace, saved: SavedRun) -> dict[str, Any]:
     config = saved.config
     if args.features and config.diffusion is None:
-        raise UserError(
-            "--features compares generated images with real ones, but this run is a classifier's."
-        )
+        raise UserError("--features compares generated images with real ones, but this run is a classifier's.")
     if args.samples and not args.features:
         raise UserError("--samples has no effect without --features.")
     data = load_data(config.data)
@@ -66,6 +64,10 @@ def _evaluate(args: argparse.Namespace, saved: SavedRun) -> dict[str, Any]:
         raise UserError(
             "This data has other classes than the run was trained on, so its labels would mean other things."
         )
+    trained_with = saved.folder.resolved_config().data
+    carving = [(data_config.holdout, data_config.subset_seed) for data_config in (config.data, trained_with)]
+    if data.val_name == "holdout" and carving[0] != carving[1]:
+        raise UserError("Another data.holdout or data.subset_seed would score images that the run trained on.")
     workers = choose_workers(config.data.workers, data.is_streamed)
     distance = _frechet(saved, data, args.features, args.samples, workers) if args.features else {}
     batches = EvalBatches(data.val, saved.inputs, config.train.batch_size // config.train.accumulation)
@@ -94,9 +96,7 @@ def _frechet(saved: SavedRun, data: Data, name: str, samples: int | None, worker
     batches = EvalBatches(real, saved.inputs, saved.config.train.batch_size)
     real_images = (batch.images for batch in batches.load(range(len(batches)), workers, device))
     generated = sample(saved.model, torch.from_numpy(real.labels), settings, 0, batches.batch_size)
-    distance = frechet_distance(
-        extract(real_images), extract(with_progress(generated, "Sampling", len(batches)))
-    )
+    distance = frechet_distance(extract(real_images), extract(with_progress(generated, "Sampling", len(batches))))
     return {
         f"frechet_distance/{name}": distance,
         "frechet_samples": samples,

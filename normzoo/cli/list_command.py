@@ -48,9 +48,7 @@ _TOPICS: dict[str, Callable[[], dict[str, str]]] = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("topic", nargs="?", help=f"one of {', '.join(_TOPICS)}; default: all but the last")
-    parser.add_argument(
-        "--imports", default="", help="modules that register your own norms or placements, with commas"
-    )
+    parser.add_argument("--imports", default="", help="modules that register your own norms or placements, with commas")
 
 
 def run(args: argparse.Namespace, extra: list[str]) -> int:

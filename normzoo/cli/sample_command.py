@@ -16,13 +16,9 @@ _GRID_COLUMNS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        "The run's sampling keys can be overridden, as --diffusion.guidance=3 --diffusion.sample_steps=250."
-    )
+    parser.epilog = "The run's sampling keys can be overridden, as --diffusion.guidance=3 --diffusion.sample_steps=250."
     parser.add_argument("run", help="a run folder")
-    parser.add_argument(
-        "--out", help="a .png file for a grid (default: in RUN/samples), or a folder for single images"
-    )
+    parser.add_argument("--out", help="a .png file for a grid (default: in RUN/samples), or a folder for single images")
     parser.add_argument("--count", type=at_least(1), help="images in all (default: 8 of each class)")
     parser.add_argument("--classes", help="class names, with commas (default: all; in a grid, the first ten)")
     parser.add_argument("--seed", type=at_least(0), default=0)

@@ -10,9 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Any config key can be overridden, as --optim.lr=3e-4, --optim.lr 3e-4 or optim.lr=3e-4."
     parser.add_argument("--config", required=True, help="a YAML file, or a name from `normzoo list recipes`")
     parser.add_argument("--resume", action="store_true", help="continue the run in `out`, or start it")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="validate and print the resolved config; touch no data"
-    )
+    parser.add_argument("--dry-run", action="store_true", help="validate and print the resolved config; touch no data")
 
 
 def run(args: argparse.Namespace, overrides: list[str]) -> int:

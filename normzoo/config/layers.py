@@ -63,9 +63,7 @@ def _flatten(items: list[tuple[str, Any]], origin: str) -> Layer:
         elif value == "" or is_null(value):
             entries = {}
         else:
-            raise UserError(
-                f"{origin}: {name} holds keys, not a value. Did you mean {name}.{_first_key(name)}?"
-            )
+            raise UserError(f"{origin}: {name} holds keys, not a value. Did you mean {name}.{_first_key(name)}?")
         for spelling, item in entries.items():
             key = spelling.replace("-", "_")
             _check_key(key, origin)
@@ -87,9 +85,7 @@ def _check_key(key: str, origin: str) -> None:
         return
     last = key.rpartition(".")[2]
     elsewhere = [valid for valid in _SUGGESTED_KEYS if valid.rpartition(".")[2] == last]
-    nearest = difflib.get_close_matches(
-        key.lower(), elsewhere or _SUGGESTED_KEYS, n=1, cutoff=0 if elsewhere else 0.5
-    )
+    nearest = difflib.get_close_matches(key.lower(), elsewhere or _SUGGESTED_KEYS, n=1, cutoff=0 if elsewhere else 0.5)
     hint = f"Did you mean {nearest[0]}?" if nearest else "docs/config.md lists the keys."
     raise UserError(f"{origin}: unknown key {key!r}. {hint}")
 

@@ -35,6 +35,11 @@ class Origins:
     file: str
     of_key: dict[str, str]
 
+    def overrides(self, key: str, other: str) -> bool:
+        """Whether `key` was set in a later layer than `other`."""
+        order = list(self.of_key)
+        return key in order and self.of_key[key] != self.of_key[other] and order.index(key) > order.index(other)
+
     def error(self, keys: str | Sequence[str], problem: str) -> UserError:
         keys = [keys] if isinstance(keys, str) else keys
         places = [f"{key} (in {self.of_key[key]})" if key in self.of_key else key for key in keys]
@@ -43,9 +48,7 @@ class Origins:
     def section_error(self, section: str, problem: str) -> UserError:
         """Blames those of the section's keys that the problem's first sentence names."""
         words = set(re.findall(r"\w+", problem.split(". ")[0])[:40])
-        keys = [
-            key for key in self.of_key if key.startswith(f"{section}.") and key.partition(".")[2] in words
-        ]
+        keys = [key for key in self.of_key if key.startswith(f"{section}.") and key.partition(".")[2] in words]
         return self.error(keys, problem)
 
 
@@ -79,11 +82,7 @@ def _layers(path: Path, command_line: Layer) -> Iterator[tuple[Layer, str]]:
     """In rising precedence. A file's preset follows that file, unless the command line names another."""
     for file, layer in _with_ancestors(path):
         yield layer, str(file)
-        if (
-            "preset" in layer
-            and "preset" not in command_line
-            and layer["preset"] != layer.get("applied_preset")
-        ):
+        if "preset" in layer and "preset" not in command_line and layer["preset"] != layer.get("applied_preset"):
             yield from _preset(layer["preset"], file.parent, str(file))
     if "preset" in command_line:
         yield from _preset(command_line.pop("preset"), Path.cwd(), COMMAND_LINE)
@@ -173,9 +172,7 @@ def _validate(values: Layer, origins: Origins) -> Config:
             elif detail["type"] == "value_error":
                 problem = origins.error(key, str(detail["ctx"]["error"]))
             else:
-                problem = origins.error(
-                    key, f"{detail['msg'].replace('Input ', 'it ')}, not {values.get(key)!r}"
-                )
+                problem = origins.error(key, f"{detail['msg'].replace('Input ', 'it ')}, not {values.get(key)!r}")
             problems.setdefault(key, str(problem))
         raise UserError("\n".join(problems.values())) from None
 
@@ -221,9 +218,7 @@ def import_modules(names: Sequence[str], origins: Origins) -> None:
             importlib.invalidate_caches()
             importlib.import_module(path.stem if name.endswith(".py") else name)
         except Exception as error:
-            raise origins.error(
-                "imports", f"importing {name!r} failed: {type(error).__name__}: {error}"
-            ) from None
+            raise origins.error("imports", f"importing {name!r} failed: {type(error).__name__}: {error}") from None
         finally:
             for folder in folders:
                 sys.path.remove(folder)

@@ -65,9 +65,7 @@ def _listed(value: Any) -> Any:
 
 
 def one_of(*names: str, aliases: dict[str, str] | None = None) -> BeforeValidator:
-    return BeforeValidator(
-        lambda value: choose("value", (aliases or {}).get(str(value).lower(), value), names)
-    )
+    return BeforeValidator(lambda value: choose("value", (aliases or {}).get(str(value).lower(), value), names))
 
 
 Real = Annotated[float, BeforeValidator(_real)]

@@ -64,9 +64,7 @@ def randaugment(images: Tensor, magnitude: float, draws: Draws) -> Tensor:
     images = images.clone(memory_format=torch.contiguous_format)
     for layer in range(RANDAUGMENT_LAYERS):
         applies, choice = draws.uniform(f"randaugment {layer}", 2).T
-        signed_operations = np.where(
-            applies < RANDAUGMENT_PROBABILITY, choice * 2 * len(_OPERATIONS), -1
-        ).astype(int)
+        signed_operations = np.where(applies < RANDAUGMENT_PROBABILITY, choice * 2 * len(_OPERATIONS), -1).astype(int)
         # One call for all the images that drew the same operation and sign.
         for signed in np.unique(signed_operations[signed_operations >= 0]).tolist():
             chosen = torch.from_numpy(np.flatnonzero(signed_operations == signed))

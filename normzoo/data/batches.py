@@ -31,9 +31,7 @@ class InputFormat:
         return len(self.mean)
 
     def normalize(self, images: Tensor) -> Tensor:
-        mean, std = (
-            torch.tensor(values, device=images.device).view(-1, 1, 1) for values in (self.mean, self.std)
-        )
+        mean, std = (torch.tensor(values, device=images.device).view(-1, 1, 1) for values in (self.mean, self.std))
         return (images / 255 - mean) / std
 
 

@@ -39,9 +39,7 @@ def choose_classes(
     if isinstance(choice, int):
         if choice > len(available):
             raise UserError(f"{key}={choice}, but the data set has {len(available)} classes.")
-        order = (
-            np.arange(len(available)) if seed is None else stable_generator(seed).permutation(len(available))
-        )
+        order = np.arange(len(available)) if seed is None else stable_generator(seed).permutation(len(available))
         return sorted(order[:choice].tolist())
 
     label_of = {name: label for label, name in enumerate(available)}

@@ -105,9 +105,7 @@ def _decoded_bytes(split: Split) -> float:
 def _read_all(split: Split) -> Iterator[Tensor | UnreadableImageError]:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for start in range(0, len(split), _DECODE_CHUNK):
-            yield from pool.map(
-                lambda row: _try_reading(split, row), split.rows[start : start + _DECODE_CHUNK]
-            )
+            yield from pool.map(lambda row: _try_reading(split, row), split.rows[start : start + _DECODE_CHUNK])
 
 
 def _decode(split: Split, cache: bool, skip: bool, skipped: list[str]) -> tuple[Split, DecodedImages | None]:
@@ -128,6 +126,4 @@ def _decode(split: Split, cache: bool, skip: bool, skipped: list[str]) -> tuple[
         elif cache:
             pixels.append(image)
     same_size = len({image.shape for image in pixels}) == 1
-    return split.take(is_readable), DecodedImages(
-        torch.stack(pixels) if same_size else pixels
-    ) if cache else None
+    return split.take(is_readable), DecodedImages(torch.stack(pixels) if same_size else pixels) if cache else None

@@ -31,7 +31,5 @@ class Draws:
         return generator(self.seed, self.step, purpose).beta(alpha, alpha, self.batch_size)[self.rows]
 
     def normal(self, purpose: str, *shape: int) -> Tensor:
-        values = generator(self.seed, self.step, purpose).standard_normal(
-            (self.batch_size, *shape), np.float32
-        )
+        values = generator(self.seed, self.step, purpose).standard_normal((self.batch_size, *shape), np.float32)
         return torch.from_numpy(values[self.rows])

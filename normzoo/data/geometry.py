@@ -39,9 +39,7 @@ def center_crops(images: Images, rows: np.ndarray, size: int, crop_pct: float) -
     return torch.stack([_center_crop(images.read(row), size, crop_pct) for row in rows])
 
 
-def _random_box(
-    height: int, width: int, min_scale: float, draws: Sequence[float]
-) -> tuple[int, int, int, int]:
+def _random_box(height: int, width: int, min_scale: float, draws: Sequence[float]) -> tuple[int, int, int, int]:
     for attempt in range(CROP_ATTEMPTS):
         area = height * width * (min_scale + (1 - min_scale) * draws[2 * attempt])
         aspect = _MAX_ASPECT ** (2 * draws[2 * attempt + 1] - 1)
@@ -57,9 +55,7 @@ def _random_box(
     return top, left, box_height, box_width
 
 
-def random_resized_crops(
-    images: Images, rows: np.ndarray, size: int, min_scale: float, draws: np.ndarray
-) -> Tensor:
+def random_resized_crops(images: Images, rows: np.ndarray, size: int, min_scale: float, draws: np.ndarray) -> Tensor:
     crops = []
     for row, image_draws in zip(rows, draws.tolist(), strict=True):
         image = images.read(row)

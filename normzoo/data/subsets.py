@@ -47,8 +47,6 @@ def hold_out(split: Split, classes: list[str], amount: float, seed: int) -> tupl
     ranks, counts = _ranks(split, classes, seed), _counts(split, classes)[split.labels]
     can_go = ranks < counts - 1  # every class keeps an image
     if size > can_go.sum():
-        raise UserError(
-            f"data.holdout={amount:g} leaves too few of the {len(split)} training images to train on."
-        )
+        raise UserError(f"data.holdout={amount:g} leaves too few of the {len(split)} training images to train on.")
     order = np.lexsort((split.labels, np.where(can_go, (ranks + 0.5) / counts, np.inf)))
     return split.take(np.sort(order[size:])), split.take(np.sort(order[:size]))

@@ -17,9 +17,7 @@ class Classification(Task):
     def loss(self, model: nn.Module, examples: Examples) -> Tensor:
         logits = model(examples["images"]).float()
         own, partner = (
-            F.cross_entropy(
-                logits, examples[key], reduction="none", label_smoothing=self.config.train.label_smoothing
-            )
+            F.cross_entropy(logits, examples[key], reduction="none", label_smoothing=self.config.train.label_smoothing)
             for key in ("labels", "partner_labels")
         )
         losses = partner.lerp(own, examples["own_share"])

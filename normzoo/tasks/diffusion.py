@@ -51,9 +51,7 @@ class Diffusion(Task):
 
     def scores(self, model: nn.Module, batch: Batch, positions: list[int]) -> dict[str, Tensor]:
         shape = batch.images.shape[1:]
-        noise = [
-            generator(_VALIDATION_SEED, n, "val noise").standard_normal(shape, np.float32) for n in positions
-        ]
+        noise = [generator(_VALIDATION_SEED, n, "val noise").standard_normal(shape, np.float32) for n in positions]
         # Multiples of the golden ratio spread evenly over the noise levels, within each class too.
         time = torch.tensor([(n + 1) * _GOLDEN_RATIO % 1 for n in positions])
         return self._losses(model, self._examples(batch, noise=torch.from_numpy(np.stack(noise)), time=time))
@@ -63,9 +61,7 @@ class Diffusion(Task):
         if not columns:
             return None
         labels = torch.arange(min(model.num_classes, sampling.GRID_CLASSES)).repeat_interleave(columns)
-        batches = sampling.sample(
-            model, labels, self.settings, _VALIDATION_SEED, self.config.train.batch_size
-        )
+        batches = sampling.sample(model, labels, self.settings, _VALIDATION_SEED, self.config.train.batch_size)
         try:
             sampling.save_grid(torch.cat(list(batches)), columns, path)
         except sampling.NonFiniteSamplesError as error:

@@ -19,9 +19,7 @@ class FeatureExtractor:
         self.device = device
         inputs = timm.data.resolve_model_data_config(model)
         self.channels, *self.size = inputs["input_size"]
-        self.mean, self.std = (
-            torch.tensor(inputs[key], device=device).view(-1, 1, 1) for key in ("mean", "std")
-        )
+        self.mean, self.std = (torch.tensor(inputs[key], device=device).view(-1, 1, 1) for key in ("mean", "std"))
 
     @torch.no_grad()
     def __call__(self, batches: Iterable[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.utils import make_grid
 
-from ..config.schema import DiffusionConfig
+from ..config.schema import Config, DiffusionConfig
 from ..data.draws import generator
 from ..errors import UserError, import_extra
 from ..files import replacing
@@ -36,6 +36,14 @@ def choose_sampler(config: DiffusionConfig) -> str:
             f"The sampler {config.sampler} does not fit the {config.objective} objective; use {' or '.join(fitting)}."
         )
     return fitting[0] if config.sampler == "auto" else config.sampler
+
+
+def check_guidance(config: Config) -> None:
+    if config.diffusion and config.diffusion.guidance != 1 and config.model.arguments.get("label_drop_rate") == 0:
+        raise UserError(
+            "Guidance needs a model that also trains without labels, but model.label_drop_rate is 0. "
+            "Set diffusion.guidance=1."
+        )
 
 
 def _scheduler(config: DiffusionConfig, learned_variance: bool) -> Any:
@@ -72,12 +80,8 @@ def guided(model: Any, x: Tensor, t: Tensor, labels: Tensor, config: DiffusionCo
 def _sample_batch(model: Any, labels: Tensor, indices: range, config: DiffusionConfig, seed: int) -> Tensor:
     device, channels = model.pos_embed.device, model.in_chans
     # A generator for each image: sample n is the same whatever the batch size.
-    noise = [
-        torch.Generator().manual_seed(int(generator(seed, n, "sample").integers(2**63))) for n in indices
-    ]
-    x = torch.stack([torch.randn(channels, *model.patch_embed.img_size, generator=g) for g in noise]).to(
-        device
-    )
+    noise = [torch.Generator().manual_seed(int(generator(seed, n, "sample").integers(2**63))) for n in indices]
+    x = torch.stack([torch.randn(channels, *model.patch_embed.img_size, generator=g) for g in noise]).to(device)
     scheduler, sampler, labels = (
         _scheduler(config, model.learn_sigma),
         choose_sampler(config),
@@ -96,9 +100,7 @@ def _sample_batch(model: Any, labels: Tensor, indices: range, config: DiffusionC
     return ((x + 1) * 127.5).round().clamp(0, 255).to("cpu", torch.uint8)
 
 
-def sample(
-    model: Any, labels: Tensor, config: DiffusionConfig, seed: int, batch_size: int
-) -> Iterator[Tensor]:
+def sample(model: Any, labels: Tensor, config: DiffusionConfig, seed: int, batch_size: int) -> Iterator[Tensor]:
     """uint8 batches (B, C, H, W), with an image for each label. The model is in evaluation mode."""
     for start in range(0, len(labels), batch_size):
         part = labels[start : start + batch_size]

@@ -15,9 +15,7 @@ class Ema:
         # The decay ramps up from 0, so the initial weights never linger in a short run's average.
         decay = min(self.decay, (step - 1) / (step + 8))
         averaged = [key for key, value in self.state.items() if value.is_floating_point()]
-        torch._foreach_lerp_(
-            [self.state[key] for key in averaged], [self._live[key] for key in averaged], 1 - decay
-        )
+        torch._foreach_lerp_([self.state[key] for key in averaged], [self._live[key] for key in averaged], 1 - decay)
         for key in self.state.keys() - averaged:
             self.state[key].copy_(self._live[key])
 

@@ -61,9 +61,7 @@ def choose_precision(asked: str) -> str:
     launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # also "no" when the user chose nothing
     if launcher != "no":
         if launcher not in ("bf16", "fp16") or asked not in ("auto", launcher):
-            raise UserError(
-                f"The launcher asks for {launcher}, but train.precision is {asked}. Make them agree."
-            )
+            raise UserError(f"The launcher asks for {launcher}, but train.precision is {asked}. Make them agree.")
         asked = launcher
     device = device_type()
     if asked == "fp16" and device == "cpu":
@@ -89,13 +87,9 @@ def check_launcher(config: TrainConfig) -> None:
     """Refuses what Accelerate would apply behind the config's back, or silently drop."""
     for variable, name in (("FSDP", "FSDP"), ("DEEPSPEED", "DeepSpeed"), ("MEGATRON_LM", "Megatron-LM")):
         if os.environ.get(f"ACCELERATE_USE_{variable}", "").lower() in ("1", "true"):
-            raise UserError(
-                f"The launcher asks for {name}, but normzoo trains with plain data parallelism only."
-            )
+            raise UserError(f"The launcher asks for {name}, but normzoo trains with plain data parallelism only.")
     if os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") != "1":
-        raise UserError(
-            "ACCELERATE_GRADIENT_ACCUMULATION_STEPS is set. Unset it, and use train.accumulation."
-        )
+        raise UserError("ACCELERATE_GRADIENT_ACCUMULATION_STEPS is set. Unset it, and use train.accumulation.")
     if config.batch_size % (world_size() * config.accumulation):
         raise UserError(
             f"train.batch_size={config.batch_size} does not split evenly over {world_size()} process(es) "
@@ -119,9 +113,7 @@ def create_accelerator(config: TrainConfig) -> Accelerator:
     precision = "no" if config.precision == "fp32" else config.precision
     accelerator = Accelerator(cpu=device_type() == "cpu", mixed_precision=precision)
     if accelerator.num_processes != world_size():
-        raise UserError(
-            f"{world_size()} processes were launched, but {accelerator.num_processes} joined the run."
-        )
+        raise UserError(f"{world_size()} processes were launched, but {accelerator.num_processes} joined the run.")
     use_machine(config.threads or choose_threads())
     return accelerator
 

@@ -17,6 +17,9 @@ from ..tasks.base import Examples, Task
 from .ema import Ema
 from .optimizer import create_optimizer, set_learning_rate
 
+# A run shows its speed before it pauses to compile. Fixed by step, so that a resumed run does the same.
+EAGER_STEPS = 3
+
 
 class Update(NamedTuple):
     loss: float
@@ -32,15 +35,18 @@ class Learner:
         self.model = _with_synchronized_statistics(model, accelerator).to(accelerator.device).train()
         if config.train.grad_checkpointing:
             model.set_grad_checkpointing()
-        if config.train.compile:
-            _compile(self.model)
-        self.wrapped, self.optimizer = accelerator.prepare(
-            self.model, create_optimizer(self.model, config.optim)
-        )
+        self._awaits_compilation = bool(config.train.compile)
+        self.wrapped, self.optimizer = accelerator.prepare(self.model, create_optimizer(self.model, config.optim))
         self.ema = Ema(self.model, config.train.ema) if config.train.ema else None
+
+    def compiles_at(self, step: int) -> bool:
+        return self._awaits_compilation and step > EAGER_STEPS
 
     def update(self, step: int, examples: Examples, lr: float) -> Update:
         accelerator, passes = self.accelerator, self.config.train.accumulation
+        if self.compiles_at(step):
+            _compile(self.model)
+            self._awaits_compilation = False
         # Dropout and drop path draw from torch's generator, so a resumed run needs no saved random state.
         purpose = f"model {accelerator.process_index}"
         torch.manual_seed(int(generator(self.config.seed, step, purpose).integers(2**63)))
@@ -91,17 +97,16 @@ def _with_synchronized_statistics(model: nn.Module, accelerator: Accelerator) ->
     if accelerator.num_processes == 1 or not has_batch_norm:
         return model
     if accelerator.device.type != "cuda":
-        raise UserError(
-            "BatchNorm can be synchronised on CUDA only; here each process would have its own statistics."
-        )
+        raise UserError("BatchNorm can be synchronised on CUDA only; here each process would have its own statistics.")
     return convert_sync_batchnorm(model)
 
 
 def _compile(model: nn.Module) -> None:
     """Block by block: blocks of one shape share their compiled code."""
     torch.compiler.reset()
-    parts = [module for module in model.modules() if isinstance(module, Block)] or [model]
+    parts: list[nn.Module] = [module for module in model.modules() if isinstance(module, Block)] or [model]
     # A block with its own drop-path rate or scale needs a graph of its own.
     torch._dynamo.config.recompile_limit = max(8, 2 * len(parts))
+    torch._dynamo.config.suppress_errors = True  # a broken toolchain costs a warning and speed, not the run
     for part in parts:
         part.compile(dynamic=False)

@@ -31,9 +31,7 @@ _VALIDATIONS_PER_RUN = 5
 
 
 class Loop:
-    def __init__(
-        self, plan: Plan, data: Data, model: nn.Module, accelerator: Accelerator, folder: RunFolder
-    ) -> None:
+    def __init__(self, plan: Plan, data: Data, model: nn.Module, accelerator: Accelerator, folder: RunFolder) -> None:
         self.config = config = plan.config
         self.accelerator = accelerator
         self.folder = folder
@@ -45,9 +43,7 @@ class Loop:
 
         share, rank = config.train.batch_size // accelerator.num_processes, accelerator.process_index
         rows = slice(rank * share, (rank + 1) * share)
-        self.batches = TrainBatches(
-            data.train, plan.inputs, config.augment, config.seed, config.train.batch_size, rows
-        )
+        self.batches = TrainBatches(data.train, plan.inputs, config.augment, config.seed, config.train.batch_size, rows)
         self.val_batches = EvalBatches(data.val, plan.inputs, share // config.train.accumulation)
         self.workers = hardware.choose_workers(config.data.workers, data.is_streamed)
         self.eval_every = config.train.eval_every or max(
@@ -74,13 +70,14 @@ class Loop:
         batches = self.batches.load(steps, self.workers, self.accelerator.device)
         with self.progress, _stop_requests() as stop:
             for step in steps:
+                is_typical = step > steps.start and not self.learner.compiles_at(step)
+                if self.learner.compiles_at(step):
+                    say("Compiling the model, which can take a minute. --train.compile=false skips this.")
                 started = time.perf_counter()
                 lr = self.schedule.lr(step)
-                update = self.learner.update(
-                    step, self.task.examples(next(batches), self.batches.draws(step)), lr
-                )
+                update = self.learner.update(step, self.task.examples(next(batches), self.batches.draws(step)), lr)
                 self.step = step
-                self.progress.advance(step, update.loss, time.perf_counter() - started)
+                self.progress.advance(step, update.loss, time.perf_counter() - started if is_typical else None)
 
                 metrics = {"train/loss": update.loss, "train/grad_norm": update.grad_norm, "lr": lr}
                 validates = update.is_finite and (step % self.eval_every == 0 or step == total)
@@ -142,9 +139,7 @@ class Loop:
             return
         picture = None
         if with_samples:
-            picture = self.task.draw_samples(
-                self.plain_model, self.folder.samples / f"step-{self.step:08}.png"
-            )
+            picture = self.task.draw_samples(self.plain_model, self.folder.samples / f"step-{self.step:08}.png")
         line = {"step": self.step, "epoch": self.step / self.schedule.steps_per_epoch, **metrics}
         self.folder.log(line)
         tracker.log(line, picture)

@@ -70,14 +70,10 @@ def find_model(config: ModelConfig) -> ModelSource:
     if parse_model_name(name)[0] is None and not timm.is_model(split_model_name_tag(name)[0]):
         raise ValueError(f"the name {name!r} is no model's.{suggest(name, [*MODELS, *timm.list_models()])}")
 
-    known = resolve_model_input_args(
-        name, pretrained_cfg_overlay=config.arguments.get("pretrained_cfg_overlay")
-    )
+    known = resolve_model_input_args(name, pretrained_cfg_overlay=config.arguments.get("pretrained_cfg_overlay"))
     architecture = known["model_name"]
     if name != config.name and config.name and split_model_name_tag(config.name)[0] != architecture:
-        raise ValueError(
-            f"pretrained holds a {architecture}, but name is {config.name}. Set model.name={architecture}"
-        )
+        raise ValueError(f"pretrained holds a {architecture}, but name is {config.name}. Set model.name={architecture}")
     return ModelSource(
         name, architecture, known["pretrained_cfg"], known.get("pretrained_model_args", {}), weights_file
     )
@@ -102,7 +98,7 @@ def input_format(config: Config, source: ModelSource) -> InputFormat:
 def create_model(
     config: ModelConfig, source: ModelSource, inputs: InputFormat, num_classes: int, load_weights: bool
 ) -> nn.Module:
-    arguments = config.arguments | {"in_chans": inputs.channels}
+    arguments: dict[str, Any] = config.arguments | {"in_chans": inputs.channels}
     if arguments.setdefault("num_classes", num_classes) != num_classes:
         raise ValueError(f"num_classes is {arguments['num_classes']}, but the data has {num_classes} classes")
     if source.is_zoo or source.pretrained_cfg.get("fixed_input_size"):
@@ -114,9 +110,7 @@ def create_model(
     return timm.create_model(source.name, pretrained=load_weights and bool(config.pretrained), **arguments)
 
 
-def create_trainable_model(
-    config: Config, source: ModelSource, inputs: InputFormat, classes: list[str]
-) -> nn.Module:
+def create_trainable_model(config: Config, source: ModelSource, inputs: InputFormat, classes: list[str]) -> nn.Module:
     torch.manual_seed(config.seed)
     try:
         model: Any = create_model(config.model, source, inputs, len(classes), load_weights=True)
@@ -126,12 +120,7 @@ def create_trainable_model(
         # Loading fails in many ways: the hub, the file's format, the stamp.
         raise UserError(f"Cannot build {source.name}: {error}") from None
     saved_classes = source.pretrained_cfg.get("label_names")
-    if (
-        config.model.pretrained
-        and saved_classes
-        and len(saved_classes) == len(classes)
-        and saved_classes != classes
-    ):
+    if config.model.pretrained and saved_classes and len(saved_classes) == len(classes) and saved_classes != classes:
         model.reset_classifier(len(classes))  # timm keeps a head of the right size, whatever its classes
     return model
 
@@ -145,9 +134,7 @@ def export_model(model: nn.Module, inputs: InputFormat, classes: list[str], fold
         "interpolation": "bicubic",
         "crop_mode": "center",
     }
-    save_for_hf(
-        model, str(partial), {"label_names": classes}, safe_serialization=True, data_config=data_config
-    )
+    save_for_hf(model, str(partial), {"label_names": classes}, safe_serialization=True, data_config=data_config)
     shutil.copymode(partial / "config.json", partial / "model.safetensors")  # safetensors writes it private
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)

@@ -59,9 +59,7 @@ def _arguments(config: OptimConfig) -> dict[str, Any]:
         )
     info = get_optimizer_info(config.name)
     if info.second_order:
-        raise ValueError(
-            f"the name {config.name} is a second-order optimiser's, and the trainer keeps no graph for it"
-        )
+        raise ValueError(f"the name {config.name} is a second-order optimiser's, and the trainer keeps no graph for it")
     arguments: dict[str, Any] = {}
     for name, is_taken in (("betas", info.has_betas), ("eps", info.has_eps), ("momentum", info.has_momentum)):
         if getattr(config, name) is not None:

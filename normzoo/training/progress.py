@@ -19,7 +19,7 @@ class TrainingProgress:
         self.batch_size = batch_size
         self.advise_when_slow = advise_when_slow
         self._durations: deque[float] = deque(maxlen=_WINDOW)
-        self._updates = 0
+        self._timed_updates = 0
         self._timed_seconds = 0.0
         self._last_line = -float("inf")
         self._bar = Progress(
@@ -42,31 +42,30 @@ class TrainingProgress:
 
     @property
     def images_per_second(self) -> float | None:
-        """Over all updates but the first, which warms up or compiles. Validation is not counted."""
-        return (self._updates - 1) * self.batch_size / self._timed_seconds if self._timed_seconds else None
+        """Warming up, compiling and validation are not counted."""
+        return self._timed_updates * self.batch_size / self._timed_seconds if self._timed_seconds else None
 
     def activity(self, text: str) -> None:
         self._bar.update(self._task, description=text)
 
-    def advance(self, step: int, loss: float, seconds: float) -> None:
-        self._updates += 1
-        if self._updates == 2:
-            self._durations.clear()
-        if self._updates > 1:
+    def advance(self, step: int, loss: float, seconds: float | None) -> None:
+        """`seconds` is None for an update that warmed up or compiled, which says nothing of the speed."""
+        text, left = f"step {step}/{self.total_steps}  loss {loss:.4f}", 0.0
+        if seconds is not None:
+            self._timed_updates += 1
             self._timed_seconds += seconds
-        self._durations.append(seconds)
-        per_step = sum(self._durations) / len(self._durations)
-        left = per_step * (self.total_steps - step)
-        text = f"step {step}/{self.total_steps}  loss {loss:.4f}"
-        if self._updates > 1:
+            self._durations.append(seconds)
+        if self._durations:
+            per_step = sum(self._durations) / len(self._durations)
+            left = per_step * (self.total_steps - step)
             text += f"  {self.batch_size / per_step:,.0f} images/s  {duration(left)} left"
         self._bar.update(self._task, completed=step, description=text)
 
-        is_due = self._updates == 2 or time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES
+        is_due = self._timed_updates == 1 or time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES
         if self._bar.disable and (is_due or step == self.total_steps):
             self._last_line = time.monotonic()
             say(text)
-        if self.advise_when_slow and self._updates > 1 and left > _SLOW_RUN_SECONDS:
+        if self.advise_when_slow and left > _SLOW_RUN_SECONDS:
             self.advise_when_slow = False
             say(
                 f"On this CPU the run will take about {duration(left)}. The small recipes take minutes: "

@@ -10,13 +10,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..config.loading import Origins, zoo_arguments
-from ..config.schema import Config, DiffusionConfig
+from ..config.schema import AugmentConfig, Config, DiffusionConfig
 from ..data.batches import InputFormat
 from ..data.class_lists import NAMED_LISTS, read_class_list
 from ..data.sources import find_source
 from ..files import cache_folder, user_path
 from ..models.base import ZooModel
-from ..tasks.sampling import choose_sampler
+from ..tasks.sampling import check_guidance, choose_sampler
 from . import hardware
 from .model import ModelSource, create_model, find_model, input_format
 from .optimizer import create_optimizer
@@ -77,6 +77,7 @@ def resolve(config: Config, origins: Origins) -> Plan:
     with _blaming("model", origins):
         source = find_model(config.model)
     config = _resolve_task(_resolve_model(config, source, origins), source, origins)
+    config = _resolve_augment(config, origins)
     config = config.updated("optim", name=config.optim.name.lower())
     hardware.check_launcher(config.train)
     config = config.updated(
@@ -85,9 +86,7 @@ def resolve(config: Config, origins: Origins) -> Plan:
         precision=hardware.choose_precision(config.train.precision),
     )
     if config.train.compile and not hardware.can_compile():
-        raise origins.error(
-            "train.compile", "compiling needs a CPU or CUDA device and a C++ compiler (g++, or $CXX)"
-        )
+        raise origins.error("train.compile", "compiling needs a CPU or CUDA device and a C++ compiler (g++, or $CXX)")
 
     with _blaming("model", origins), torch.device("meta"):
         inputs = input_format(config, source)
@@ -98,7 +97,6 @@ def resolve(config: Config, origins: Origins) -> Plan:
     with _blaming("optim", origins):
         create_optimizer(model, config.optim)
     if isinstance(model, ZooModel):
-        _check_zoo_model(model, config, origins)
         design = model.design
         config = config.updated("model", norm=design.norm, placement=design.placement, gate=design.gate)
     return Plan(config, source, inputs, _count_flops(model, inputs))
@@ -127,18 +125,27 @@ def _resolve_data(config: Config) -> Config:
     )
 
 
+def _resolve_augment(config: Config, origins: Origins) -> Config:
+    """A crop's setting is dropped when a later layer chose another crop, and refused otherwise."""
+    for name, crop in (("padding", "pad"), ("min_scale", "resized")):
+        default = AugmentConfig.model_fields[name].default
+        if config.augment.crop != crop and getattr(config.augment, name) != default:
+            if not origins.overrides("augment.crop", f"augment.{name}"):
+                raise origins.error(f"augment.{name}", f"it has no effect unless augment.crop is {crop}")
+            config = config.updated("augment", **{name: default})
+    return config
+
+
 def _resolve_model(config: Config, source: ModelSource, origins: Origins) -> Config:
     model = config.model
     arguments = zoo_arguments(model.arguments, origins) if source.is_zoo else model.arguments
     if arguments.get("transfer") and not model.pretrained:
         raise origins.error("model.transfer", "it has no effect without model.pretrained")
     if source.name.startswith(("local-dir:", "hf-hub:")) and "pretrained" not in model.model_fields_set:
-        raise origins.error(
-            "model.name", "say whether to load its weights, with model.pretrained=true or false"
-        )
+        raise origins.error("model.name", "say whether to load its weights, with model.pretrained=true or false")
     # Pretrained weights keep their own input size, unless the recipe names another.
     own_size = None if model.pretrained else find_source(config.data.name)[1].img_size
-    settled = {
+    settled: dict[str, Any] = {
         "name": model.name or source.architecture,
         "pretrained": model.pretrained,
         "img_size": model.img_size or own_size or source.pretrained_cfg["input_size"][-1],
@@ -151,6 +158,8 @@ def _resolve_task(config: Config, source: ModelSource, origins: Origins) -> Conf
         if config.diffusion is not None:
             keys = [key for key in origins.of_key if key.startswith("diffusion.")]
             raise origins.error(keys, f"{source.architecture} is a classifier; diffusion needs a DiT")
+        if config.model.arguments.get("global_pool") == "":
+            raise origins.error("model.global_pool", "a classifier must pool to be trained")
         return config
     values = config.flat()
     if keys := [key for key in _CLASSIFICATION_ONLY if values[key]]:
@@ -161,16 +170,9 @@ def _resolve_task(config: Config, source: ModelSource, origins: Origins) -> Conf
             raise origins.error("model.learn_sigma", "flow matching has no variance to learn")
         config = config.updated("model", learn_sigma=False)
     choose_sampler(diffusion)
-    return config.model_copy(update={"diffusion": diffusion})
-
-
-def _check_zoo_model(model: Any, config: Config, origins: Origins) -> None:
-    if config.diffusion is not None:
-        if config.diffusion.guidance != 1 and not model.y_embedder.drop_rate:
-            problem = "guidance needs a model that has trained without labels too. Set diffusion.guidance=1"
-            raise origins.error("model.label_drop_rate", problem)
-    elif config.model.arguments.get("global_pool") == "":
-        raise origins.error("model.global_pool", "a classifier must pool to be trained")
+    config = config.model_copy(update={"diffusion": diffusion})
+    check_guidance(config)
+    return config
 
 
 def _count_flops(model: Any, inputs: InputFormat) -> int:

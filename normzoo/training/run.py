@@ -98,13 +98,9 @@ def _count_parameters(loop: Loop) -> int:
 def _announce(loop: Loop, plan: Plan, data: Data) -> None:
     config, train = plan.config, plan.config.train
     choices = [
-        f"{key} {value}"
-        for key, value in config.model.arguments.items()
-        if key in ("norm", "placement", "gate")
+        f"{key} {value}" for key, value in config.model.arguments.items() if key in ("norm", "placement", "gate")
     ]
-    say(
-        f"Model: {', '.join([plan.source.architecture, f'{_count_parameters(loop):,} parameters', *choices])}"
-    )
+    say(f"Model: {', '.join([plan.source.architecture, f'{_count_parameters(loop):,} parameters', *choices])}")
     say(
         f"Data: {config.data.name}, {len(data.classes)} classes, {len(data.train):,} training and "
         f"{len(data.val):,} validation images ({data.val_name}) at {plan.inputs.size} px"
@@ -112,7 +108,7 @@ def _announce(loop: Loop, plan: Plan, data: Data) -> None:
     say(
         f"Training: {loop.schedule.steps:,} steps of {train.batch_size} images, {loop.schedule.warmup_steps:,} of them "
         f"warmup, on {loop.accelerator.num_processes} × {loop.accelerator.device.type} with {train.threads} threads, "
-        f"{train.precision}{', compiled (the first step is slow)' if train.compile else ''}"
+        f"{train.precision}{', compiled' if train.compile else ''}"
     )
     say(f"Run folder: {loop.folder.path}" + (f", resumed after step {loop.step}" if loop.step else ""))
 
@@ -137,12 +133,8 @@ def _report(summary: dict[str, Any], folder: RunFolder) -> None:
     if summary["status"] == "completed":
         top1 = summary.get("val/top1")
         result = f"loss {summary['val/loss']:.4f}" + ("" if top1 is None else f", accuracy {top1:.2%}")
-        say(
-            f"Completed in {duration(summary['seconds'])}. Validation {result}. The model is in {folder.model}"
-        )
+        say(f"Completed in {duration(summary['seconds'])}. Validation {result}. The model is in {folder.model}")
     elif summary["status"] == "diverged":
-        say(
-            f"Diverged at step {summary['step']}: the loss or its gradient is not finite. See {folder.summary}"
-        )
+        say(f"Diverged at step {summary['step']}: the loss or its gradient is not finite. See {folder.summary}")
     else:
         say(f"Interrupted at step {summary['step']}. To continue, add: --resume --out={folder.path}")

@@ -61,12 +61,8 @@ class RunFolder:
             raise UserError(f"out: {self.path} is a file, not a folder.")
         if self.config.exists():
             if not resume:
-                raise UserError(
-                    f"{self.path} already holds a run. Continue it with --resume, or choose another out."
-                )
-        elif any(
-            path.exists() for path in (self.metrics, self.summary, self.data, self.checkpoints, self.model)
-        ):
+                raise UserError(f"{self.path} already holds a run. Continue it with --resume, or choose another out.")
+        elif any(path.exists() for path in (self.metrics, self.summary, self.data, self.checkpoints, self.model)):
             raise UserError(f"{self.path} has files that a run would overwrite. Choose another out.")
 
     def claim(self, resume: bool) -> None:
@@ -129,10 +125,6 @@ class RunFolder:
 
     def rewind_metrics(self, step: int) -> None:
         """Drops the lines after `step`, and a last line that a kill cut short."""
-        lines = (
-            self.metrics.read_text(encoding="utf-8").splitlines(keepends=True)
-            if self.metrics.exists()
-            else []
-        )
+        lines = self.metrics.read_text(encoding="utf-8").splitlines(keepends=True) if self.metrics.exists() else []
         kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step]
         write_text(self.metrics, "".join(kept))

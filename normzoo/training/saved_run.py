@@ -11,6 +11,7 @@ from ..config.schema import Config
 from ..data.batches import InputFormat
 from ..errors import UserError
 from ..files import user_path
+from ..tasks.sampling import check_guidance
 from . import hardware
 from .checkpoints import list_checkpoints, read_checkpoint
 from .model import create_model, find_model, input_format, model_folder
@@ -37,6 +38,7 @@ def open_run(path: str, step: int | None, overrides: Sequence[str], allowed: tup
         location.parent if location.name == "model" and (location / "config.json").is_file() else location
     )
     config = folder.resolved_config(overrides)
+    check_guidance(config)
     classes = folder.read_json(folder.data)["classes"]
     device = hardware.use_machine(
         (config.train.threads if "train.threads" in given else 0) or hardware.choose_threads()
@@ -45,9 +47,7 @@ def open_run(path: str, step: int | None, overrides: Sequence[str], allowed: tup
     checkpoints = list_checkpoints(folder.checkpoints)
     steps = ", ".join(map(str, checkpoints)) or "none"
     if step is None and not folder.model.is_dir():
-        raise UserError(
-            f"The run {folder.path} has not completed. Choose a checkpoint with --step; it has: {steps}."
-        )
+        raise UserError(f"The run {folder.path} has not completed. Choose a checkpoint with --step; it has: {steps}.")
     if step is not None and step not in checkpoints:
         raise UserError(f"{folder.path} has no checkpoint at step {step}; it has: {steps}.")
     try:

@@ -31,9 +31,7 @@ def create_schedule(config: Config, train_images: int) -> Schedule:
     train, optim = config.train, config.optim
     steps_per_epoch = train_images // train.batch_size
     if not steps_per_epoch:
-        raise UserError(
-            f"train.batch_size={train.batch_size} is more than the {train_images} training images."
-        )
+        raise UserError(f"train.batch_size={train.batch_size} is more than the {train_images} training images.")
     steps = train.steps or max(1, round((train.epochs or 0) * steps_per_epoch))
     lengths = {"warmup_steps": 1, "warmup_epochs": steps_per_epoch, "warmup_fraction": steps}
     key = next((key for key in lengths if getattr(optim, key)), "warmup_steps")

@@ -6,7 +6,7 @@ import shlex
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ..config.schema import Config
 from ..terminal import say
@@ -23,9 +23,7 @@ def _is_logged_in() -> bool:
     from wandb.sdk.lib import wbauth
 
     settings = wandb.setup().settings
-    return bool(
-        settings.api_key or settings.identity_token_file or wbauth.read_netrc_auth(host=settings.base_url)
-    )
+    return bool(settings.api_key or settings.identity_token_file or wbauth.read_netrc_auth(host=settings.base_url))
 
 
 class Tracker:
@@ -60,11 +58,10 @@ class Tracker:
                     return
                 reason = " (not logged in)"
             except Exception as error:
+                wandb.teardown()  # or the failed attempt would hold on to the run's id
                 reason = f" (could not connect: {_first_line(error)})"
         self._run = _init(config, folder, "offline")
-        say(
-            f"wandb is offline{reason}. To upload this run: wandb sync {shlex.quote(str(Path(self._run.dir).parent))}"
-        )
+        say(f"wandb is offline{reason}. To upload this run: wandb sync {shlex.quote(str(Path(self._run.dir).parent))}")
 
     def log(self, metrics: dict[str, Any], picture: Path | None = None) -> None:
         if self._run is not None:
@@ -84,7 +81,7 @@ def _first_line(error: Exception) -> str:
     return (str(error) or type(error).__name__).splitlines()[0]
 
 
-def _init(config: Config, folder: Path, mode: str) -> Any:
+def _init(config: Config, folder: Path, mode: Literal["online", "offline"]) -> Any:
     import wandb
 
     # Kept beside wandb's own files, so that a resumed run continues the same wandb run.

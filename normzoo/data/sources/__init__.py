@@ -28,19 +28,13 @@ class SourceKind:
 
 
 def _archived(archive: folders.Archive, img_size: int | None, train_images: int) -> SourceKind:
-    return SourceKind(
-        partial(folders.load_archived_folder, archive), img_size, train_images, downloads_archive=True
-    )
+    return SourceKind(partial(folders.load_archived_folder, archive), img_size, train_images, downloads_archive=True)
 
 
 SOURCES = {
     "digits": SourceKind(load_digits, 8, 1437, 1, (0.305,), (0.376,)),
-    "cifar10": SourceKind(
-        CIFAR10.load, 32, 50_000, 3, (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616), True
-    ),
-    "cifar100": SourceKind(
-        CIFAR100.load, 32, 50_000, 3, (0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762), True
-    ),
+    "cifar10": SourceKind(CIFAR10.load, 32, 50_000, 3, (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616), True),
+    "cifar100": SourceKind(CIFAR100.load, 32, 50_000, 3, (0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762), True),
     "tiny-imagenet": _archived(folders.TINY_IMAGENET, 64, 100_000),
     "imagenette": _archived(folders.IMAGENETTE, None, 9469),
     "imagenette-320": _archived(folders.IMAGENETTE_320, None, 9469),
@@ -55,5 +49,5 @@ def find_source(name: str) -> tuple[str, SourceKind]:
     """The canonical name and the source. Raises ValueError for an unknown name."""
     if name.startswith("hf:"):
         return name, SourceKind(load_hub)
-    name = choose("data set", name, SOURCES, " Write hf:owner/name for one on the Hugging Face hub.")
+    name = choose("data set name", name, SOURCES, " Write hf:owner/name for one on the Hugging Face hub.")
     return name, SOURCES[name]

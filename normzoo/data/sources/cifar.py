@@ -32,14 +32,11 @@ class Cifar:
     def load(self, root: Path, config: DataConfig) -> Source:
         folder, suffix = self._locate(root, config)
         with _reading(folder / (self.binary_meta if suffix else self.python_meta)) as path:
-            names = (
-                path.read_text().split() if suffix else read_pickle(path)[f"{self.label_prefix}label_names"]
-            )
+            names = path.read_text().split() if suffix else read_pickle(path)[f"{self.label_prefix}label_names"]
             if len(names) != self.num_classes:
                 raise ValueError(f"it names {len(names)} classes, not {self.num_classes}")
         train, test = (
-            self._split([folder / (name + suffix) for name in files])
-            for files in (self.train_files, (self.test_file,))
+            self._split([folder / (name + suffix) for name in files]) for files in (self.train_files, (self.test_file,))
         )
         return Source([as_text(name) for name in names], train, test)
 
@@ -49,9 +46,7 @@ class Cifar:
                 if (folder / (self.train_files[0] + suffix)).is_file():
                     return folder, suffix
         binary = any((root / name).exists() for name in (self.binary.file_name, self.binary.folder))
-        return (
-            (obtain(self.binary, root, config), ".bin") if binary else (obtain(self.python, root, config), "")
-        )
+        return (obtain(self.binary, root, config), ".bin") if binary else (obtain(self.python, root, config), "")
 
     def _split(self, paths: list[Path]) -> Split:
         rows, labels = (np.concatenate(parts) for parts in zip(*map(self._read, paths), strict=True))

@@ -60,10 +60,7 @@ def _files_by_class(folder: Path) -> dict[str, list[str]]:
             "Each image belongs in a folder named after its class."
         )
     passed_over: Counter[str] = Counter()
-    files = {
-        name: list(_image_files(path, f"{path.name}/", passed_over))
-        for name, path in _subfolders(folder).items()
-    }
+    files = {name: list(_image_files(path, f"{path.name}/", passed_over)) for name, path in _subfolders(folder).items()}
     if passed_over:
         kinds = ", ".join(
             f"{count} {f'.{kind}' if kind else 'without extension'}" for kind, count in passed_over.items()

@@ -77,9 +77,7 @@ def _read_shard(path: Path) -> _Shard:
         labels = file.read([label_column]).column(0).to_pylist()
         if not all(isinstance(label, int | str) for label in labels):
             raise ValueError(f"its column {label_column!r} must hold a class number or name in every row")
-        features = (
-            json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-        )
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
 
         stat = path.stat()
         key = hashlib.sha256(f"{path.resolve()}|{stat.st_size}|{stat.st_mtime_ns}".encode()).hexdigest()[:32]
@@ -105,9 +103,7 @@ def _pack(file: Any, column: str, folder: Path, pack: Path, index: Path) -> None
     with replacing(pack) as partial, partial.open("wb") as stream:
         for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=[column], use_threads=False):
             for cell in batch.column(0).to_pylist():
-                encoded, name = (
-                    (cell.get("bytes"), cell.get("path") or "") if isinstance(cell, dict) else (cell, "")
-                )
+                encoded, name = (cell.get("bytes"), cell.get("path") or "") if isinstance(cell, dict) else (cell, "")
                 if encoded is None and name:
                     encoded = (folder / name).read_bytes()
                 if not isinstance(encoded, bytes | None):
@@ -121,9 +117,7 @@ def _pack(file: Any, column: str, folder: Path, pack: Path, index: Path) -> None
 def _files_by_split(root: Path) -> dict[str, list[Path]]:
     if root.is_file():
         return {"train": [root]}
-    relative = [
-        path.relative_to(root) for path in sorted(root.rglob("*")) if path.suffix.lower() == ".parquet"
-    ]
+    relative = [path.relative_to(root) for path in sorted(root.rglob("*")) if path.suffix.lower() == ".parquet"]
     files: dict[str, list[Path]] = {}
     for path in relative:
         if not any(part.startswith(".") for part in path.parts):
@@ -146,12 +140,10 @@ def _split(shards: list[_Shard], classes: list[str], train_names: list[str] | No
     for shard in shards:
         for name in _class_of_each_row(shard, shard.class_names or train_names):
             if name not in label_of:
-                raise UserError(
-                    f"{shard.path} has the label {name!r}, which is no class of the training set."
-                )
+                raise UserError(f"{shard.path} has the label {name!r}, which is no class of the training set.")
             labels.append(label_of[name])
     # In the order of class folders, so that both forms of one data set give the same batches.
-    order = np.lexsort((np.concatenate([shard.file_names for shard in shards]), labels))
+    order = np.lexsort((np.concatenate([shard.file_names for shard in shards]), np.array(labels)))
     return Split.whole(PackedImages(shards), labels).take(order)
 
 

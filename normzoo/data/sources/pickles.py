@@ -36,9 +36,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         stand_in = _STAND_INS.get((module.replace("._core", ".core"), name))
         if stand_in is None:
-            raise pickle.UnpicklingError(
-                f"it names {module}.{name}, which no CIFAR file does; nothing was run"
-            )
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which no CIFAR file does; nothing was run")
         return stand_in
 
 
@@ -50,9 +48,7 @@ def read_pickle(path: Path) -> dict[str, Any]:
     """A dict of plain values and integer arrays."""
     with path.open("rb") as file:
         content = _Unpickler(file, encoding="bytes").load()
-    return {
-        as_text(key): _array(value) if isinstance(value, _Inert) else value for key, value in content.items()
-    }
+    return {as_text(key): _array(value) if isinstance(value, _Inert) else value for key, value in content.items()}
 
 
 def _array(inert: _Inert) -> np.ndarray:
@@ -64,6 +60,4 @@ def _array(inert: _Inert) -> np.ndarray:
     code = as_text(dtype.arguments[0])
     if code not in ("u1", "i4", "i8"):
         raise ValueError(f"it holds an array of type {code}, not of bytes or integers")
-    return np.frombuffer(buffer, as_text(dtype.state[1]) + code).reshape(
-        shape, order="F" if is_fortran else "C"
-    )
+    return np.frombuffer(buffer, as_text(dtype.state[1]) + code).reshape(shape, order="F" if is_fortran else "C")

@@ -1,0 +1,50 @@
+import os
+
+# Before any library reads them. Tests talk to their own loopback servers or to nothing.
+for name in [name for name in os.environ if name.startswith(("WANDB_", "ACCELERATE_"))]:
+    del os.environ[name]
+os.environ.update(
+    WANDB_ERROR_REPORTING="false", NETRC=os.devnull, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=""
+)
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from normzoo.cli import main  # noqa: E402
+from normzoo.models.layers.norms import NORMS  # noqa: E402
+from normzoo.models.layers.placements import PLACEMENTS  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NORMZOO_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path / "wandb-config"))
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, checks its exit code, and returns its output, or its error if it is meant to fail."""
+
+    def run(*arguments, code=0):
+        capsys.readouterr()
+        result = main([str(argument) for argument in arguments])
+        captured = capsys.readouterr()
+        assert result == code, captured.err
+        return captured.err if code == 2 else captured.out
+
+    return run
+
+
+@pytest.fixture
+def own_registries(monkeypatch):
+    for registry in (NORMS, PLACEMENTS):
+        monkeypatch.setattr(registry, "_entries", dict(registry._entries))

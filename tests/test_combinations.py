@@ -1,0 +1,134 @@
+"""Every combination learns, or is refused with a reason. The refusals are pinned; docs/zoo.md lists them."""
+
+import itertools
+
+import pytest
+import torch
+from helpers import FAMILIES, images, tiny
+
+import normzoo
+from normzoo.models.layers.residual import Branch
+
+NORMS, PLACEMENTS, GATES = normzoo.list_norms()[:12], normzoo.list_placements()[:11], normzoo.list_gates()
+INITS = ("default", "xavier", "fixup", "t-fixup")
+CONDITIONINGS = ("adaln-zero", "adaln", "cross-attention", "in-context")
+
+
+def assert_learns(model, family):
+    x = images()
+    inputs = (x, torch.tensor([0, 10, 500, 999]), torch.arange(4)) if family == "dit" else (x,)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, foreach=True)
+    for _ in range(6):  # five updates, and the gradients that follow them
+        optimizer.step()
+        optimizer.zero_grad()
+        output = model(*inputs)
+        (output - torch.arange(output.numel()).view_as(output).sin()).square().mean().backward()
+    assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []
+    for branch in (module for module in model.modules() if isinstance(module, Branch)):
+        for name, parameter in branch.named_parameters():
+            if parameter.ndim > 1:
+                assert parameter.grad.isfinite().all() and parameter.grad.any(), name
+    assert not torch.equal(output[0], output[1])
+
+
+def refusals(family, grid):
+    """The cells of the grid that are refused, with the reasons. All others must learn."""
+    refused = {}
+    for values in itertools.product(*grid.values()):
+        try:
+            model = tiny(family, **dict(zip(grid, values, strict=True)))
+        except ValueError as error:
+            refused[values] = str(error)
+        else:
+            assert_learns(model, family)
+    return refused
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_norm_by_placement(family, placement):
+    refused = refusals(family, {"norm": NORMS, "placement": [placement]})
+    expected, reason = {
+        "deepnorm": (["affine", "none"], "grow exponentially"),
+        "parallel": (NORMS if family == "convnext" else [], "single branch"),
+    }.get(placement, ([], ""))
+    assert [norm for norm, _ in refused] == expected
+    assert all(reason in message for message in refused.values())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gate_by_init(family):
+    refused = refusals(family, {"gate": GATES, "init": INITS})
+    zero_gates = ("rezero", "skipinit")
+    if family == "dit":  # adaLN-Zero is a zero factor already
+        expected = {(gate, init) for gate in GATES for init in INITS if gate in zero_gates or init == "fixup"}
+    else:
+        expected = {(gate, "fixup") for gate in zero_gates}
+    assert set(refused) == expected
+    assert all("at zero" in message for message in refused.values())
+
+
+@pytest.mark.parametrize("conditioning", CONDITIONINGS[1:])
+def test_other_conditionings(conditioning):
+    only = {"conditioning": [conditioning]}
+    assert {cell[:2] for cell in refusals("dit", {"gate": GATES, "init": INITS} | only)} == {
+        ("rezero", "fixup"),
+        ("skipinit", "fixup"),
+    }
+    assert refusals("dit", {"placement": PLACEMENTS} | only) == {}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_qk_norms(family):
+    refused = [name for (name,) in refusals(family, {"qk_norm": [*NORMS, "cosine", True, False]})]
+    assert refused == ([*NORMS[:-1], "cosine", True] if family == "convnext" else ["batchnorm", "groupnorm"])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_options_learn(family):
+    options = {"stream_norm_every": 1, "embed_norm": "rmsnorm", "final_norm": False, "norm_eps": 1e-3}
+    own = {"convnext": {"grn": True, "fixnorm": True}, "dit": {"zero_init": False, "learn_sigma": False}}
+    model = tiny(family, placement="res-post", after_norm_init=0, **options, **own.get(family, {"fixnorm": True}))
+    assert_learns(model, family)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "reason"),
+    [
+        ("vit", {"conditioning": "adaln"}, "not conditioned"),
+        ("cait", {"grn": True}, "ConvNeXt's block"),
+        ("vit", {"downsample_norm": True}, "no downsampling"),
+        ("vit", {"zero_init": True}, "DiT's"),
+        ("dit", {"fixnorm": True}, "no classifier"),
+        ("convnext", {"qkv_bias": True}, "no attention"),
+        ("vit", {"gate_init": 0.1}, "no effect"),
+        ("vit", {"norm": "dyt", "norm_eps": 1e-5}, "no epsilon"),
+        ("vit", {"norm_groups": 2}, "groupnorm's"),
+        ("vit", {"after_norm_init": 0}, "no norm after"),
+        ("vit", {"placement": "res-post", "norm": "layernorm-noaffine", "after_norm_init": 0}, "does not offer"),
+        ("vit", {"placement": "res-post", "after_norm_init": 0, "gate": "rezero"}, "at zero"),
+        ("vit", {"stream_norm_every": 3}, "there are 2 blocks"),
+        ("vit", {"norm": "none", "embed_norm": True}, "Name a norm"),
+        ("vit", {"placement": "deepnorm", "init": "t-fixup"}, "by depth"),
+        ("vit", {"placement": "subln", "init": "fixup"}, "by depth"),
+        ("vit", {"init": "fixup", "fixnorm": True}, "direction"),
+        ("dit", {"init": "fixup", "zero_init": False}, "output layer"),
+        ("cait", {"norm": "groupnorm", "norm_groups": 16}, "single value"),
+        ("cait", {"depth_token_only": 0}, "never sees the image"),
+        ("convnext", {"depths": (1,), "dims": (16,), "placement": "subln"}, "by 0"),
+        ("convnext", {"img_size": 10}, "does not divide"),
+        ("vit", {"img_size": 10}, "does not divide"),
+        ("vit", {"num_heads": 3}, "does not divide"),
+        ("vit", {"placment": "post"}, "Did you mean 'placement'"),
+        ("vit", {"placement": "respost2"}, "Did you mean 'res-post'"),
+        ("vit", {"depth": 2.5}, "whole number"),
+        ("vit", {"drop_path_rate": 1.0}, "probability"),
+        ("vit", {"norm_layer": torch.nn.LayerNorm}, "Use norm="),
+        ("vit", {"init_values": 0}, "gate_init=0"),
+        ("vit", {"init_values": 0.1, "gate": "rezero"}, "both set gate"),
+        ("vit", {"pre_norm": True}, "embed_norm"),
+    ],
+)
+def test_options_without_meaning_are_refused(family, options, reason):
+    with pytest.raises(ValueError, match=reason):
+        tiny(family, **options)

@@ -1,0 +1,39 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from helpers import ROOT
+
+import normzoo
+from normzoo.models.options import OPTION_NAMES
+
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+
+
+def examples(language):
+    return [
+        pytest.param(code, id=f"{name}-{index}")
+        for name, page in sorted(PAGES.items())
+        for index, code in enumerate(re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL))
+    ]
+
+
+@pytest.mark.parametrize("code", examples("python"))
+def test_python_examples_run(code, own_registries):
+    exec(code, {"__name__": "example"})
+
+
+@pytest.mark.parametrize("text", examples("yaml"))
+def test_config_examples_are_valid(text, cli):
+    Path("example.yaml").write_text(text)
+    assert "precision" in cli("train", "--config=example.yaml", "--dry-run")
+
+
+def test_the_config_reference_matches_the_schema():
+    assert PAGES["config.md"] == runpy.run_path(str(ROOT / "scripts/config_reference.py"))["reference"]()
+
+
+def test_every_norm_placement_and_option_has_a_row():
+    for page, names in (("norms.md", normzoo.list_norms() + normzoo.list_placements()), ("zoo.md", OPTION_NAMES)):
+        assert [name for name in names if f"\n| `{name}` |" not in PAGES[page]] == []

@@ -1,0 +1,105 @@
+import math
+
+import pytest
+import torch
+from helpers import images, randomize, tiny
+from torch.testing import assert_close
+
+from normzoo.config.loading import load_config
+from normzoo.config.schema import OptimConfig
+from normzoo.data.batches import InputFormat
+from normzoo.tasks.classification import Classification
+from normzoo.training.ema import Ema
+from normzoo.training.optimizer import create_optimizer, set_learning_rate
+from normzoo.training.schedule import create_schedule
+
+
+def config(*overrides):
+    return load_config("quickstart", overrides)[0]
+
+
+@pytest.mark.parametrize(
+    ("shape", "decay"),
+    [
+        ("cosine", lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 16, 0.1)),
+        ("linear", lambda optimizer: torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, 16)),
+        ("constant", lambda optimizer: torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)),
+    ],
+)
+def test_schedules_match_torchs_after_a_linear_warmup(shape, decay):
+    floor = [] if shape == "constant" else ["optim.min_lr=0.1"]
+    settings = config("optim.lr=1", "optim.warmup_epochs=1", "train.epochs=5", f"optim.schedule={shape}", *floor)
+    schedule = create_schedule(settings, train_images=64 * 4 + 63)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    peer, expected = decay(optimizer), [0.25, 0.5, 0.75, 1.0]
+    for _ in range(16):
+        expected += peer.get_last_lr()
+        optimizer.step()
+        peer.step()
+    assert [schedule.lr(step) for step in range(1, schedule.steps + 1)] == pytest.approx(expected)
+
+
+def settings_by_name(model, optimizer, key):
+    values = {parameter: group.get(key) for group in optimizer.param_groups for parameter in group["params"]}
+    return {name: values[parameter] for name, parameter in model.named_parameters()}
+
+
+@pytest.mark.parametrize("layer_decay", [None, 0.5])
+def test_only_matrices_decay(layer_decay):
+    model = tiny("cait", norm="derf", qk_norm="cosine", placement="normformer")
+    decays = settings_by_name(model, create_optimizer(model, OptimConfig(layer_decay=layer_decay)), "weight_decay")
+    matrices = {
+        f"{name}.weight" for name, m in model.named_modules() if isinstance(m, torch.nn.Linear | torch.nn.Conv2d)
+    }
+    assert {name for name, decay in decays.items() if decay} == matrices
+
+
+def test_layer_wise_rates():
+    model = tiny("vit")
+    optimizer = create_optimizer(model, OptimConfig(layer_decay=0.5))
+    set_learning_rate(optimizer, 8.0)
+    rates = settings_by_name(model, optimizer, "lr")
+    names = ("pos_embed", "blocks.0.mlp.fc1.weight", "blocks.1.mlp.fc1.weight", "head.weight")
+    assert [rates[name] for name in names] == [1, 2, 4, 8]
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon", "sgdw"])
+@pytest.mark.parametrize("lr", [1e-3, 0.1])
+def test_independent_decay_follows_the_schedule_but_not_the_rate(name, lr):
+    model = tiny("vit")
+    optimizer = create_optimizer(model, OptimConfig(name=name, lr=lr, weight_decay=0.02, independent_decay=True))
+    weight = model.blocks[0].mlp.fc1.weight
+    before, weight.grad = weight.detach().clone(), torch.zeros_like(weight)
+    set_learning_rate(optimizer, lr / 2)
+    optimizer.step()
+    assert_close(weight.detach(), before * 0.99)
+
+
+def test_muon_takes_hidden_matrices_only():
+    model = tiny("vit", num_classes=32)
+    optimizer = create_optimizer(model, OptimConfig(name="muon"))
+    model(images()).sum().backward()
+    optimizer.step()
+    orthogonalized = [name for name, parameter in model.named_parameters() if optimizer.state[parameter]["use_muon"]]
+    assert len(orthogonalized) == 8 and all(name.startswith("blocks.") for name in orthogonalized)
+
+
+def test_ema_starts_from_the_first_update_and_reaches_its_decay():
+    model = tiny("vit", norm="actnorm")
+    ema = Ema(model, 0.5)
+    model(images())
+    ema.update(1)
+    assert_close(ema.state, dict(model.state_dict()))
+    before = model.head.weight.detach().clone()
+    randomize(model)
+    ema.update(100)
+    assert_close(ema.state["head.weight"], (before + model.head.weight.detach()) / 2)
+
+
+def test_the_loss_is_cross_entropy_on_mixed_smoothed_targets_plus_z_loss():
+    task = Classification(config("train.label_smoothing=0.2", "train.z_loss=0.01"), InputFormat(8, (0,), (1,), 1))
+    logits = torch.tensor([[1.0, 2.0, 4.0, 1.0]]).log()
+    examples = {"labels": torch.tensor([2]), "partner_labels": torch.tensor([1]), "own_share": torch.tensor([0.75])}
+    target = [0.05, 0.05 + 0.8 * 0.25, 0.05 + 0.8 * 0.75, 0.05]
+    expected = -sum(t * math.log(p / 8) for t, p in zip(target, (1, 2, 4, 1), strict=True)) + 0.01 * math.log(8) ** 2
+    assert task.loss(lambda x: x, examples | {"images": logits}).item() == pytest.approx(expected)
