@@ -49,8 +49,8 @@ class Description:
         gates = [(row.site, row.kind, row.size, row.mean) for row in self.gates]
         return "\n\n".join(
             [
-                _table(("norm", "kind", "width", "axes", "eps"), norms) if norms else "no norms",
-                _table(("gate", "kind", "size", "mean"), gates) if gates else "no gates",
+                text_table(("norm", "kind", "width", "axes", "eps"), norms) if norms else "no norms",
+                text_table(("gate", "kind", "size", "mean"), gates) if gates else "no gates",
             ]
         )
 
@@ -61,28 +61,32 @@ def describe(model: nn.Module) -> Description:
         NormRow(norm.site, norm.kind, norm.dim, norm.axes, getattr(norm.module, "eps", None))
         for norm in find_norms(model)
     ]
-    return Description(norms, list(_gates(model)))
+    gates = [
+        GateRow(site, kind, values.numel(), None if values.is_meta else values.float().mean().item())
+        for site, kind, values in find_gates(model)
+    ]
+    gates += [
+        GateRow(f"{site}.modulation", "adaln-zero", block.modulation.linear.in_features, None)
+        for site, block in model.named_modules()
+        if isinstance(block, Block) and block.modulation is not None and block.adaln_gate_positions()
+    ]
+    return Description(norms, gates)
 
 
-def _gates(model: nn.Module) -> Iterator[GateRow]:
-    def row(site: str, kind: str, values: nn.Parameter) -> GateRow:
-        return GateRow(site, kind, values.numel(), None if values.is_meta else values.float().mean().item())
-
+def find_gates(model: nn.Module) -> Iterator[tuple[str, str, nn.Parameter]]:
+    """The site, kind and values of each gate that is a parameter."""
     for site, module in model.named_modules():
         if isinstance(module, Gate):
-            yield row(site, "fixup" if site.endswith("fixup_gain") else module.kind, module.weight)
-        elif isinstance(module, Block) and module.modulation is not None:
-            if module.modulation.vectors > 2 * len(module.sublayers):
-                yield GateRow(f"{site}.modulation", "adaln-zero", module.modulation.linear.in_features, None)
+            yield site, "fixup" if site.endswith("fixup_gain") else module.kind, module.weight
         elif isinstance(module, timm.layers.LayerScale | timm.layers.LayerScale2d):
-            yield row(site, "layerscale", module.gamma)
+            yield site, "layerscale", module.gamma
         elif type(module).__name__.endswith(("Block", "BlockClassAttn")):  # timm's CaiT and ConvNeXt
             for name, values in module.named_parameters(recurse=False):
                 if name.startswith("gamma"):
-                    yield row(f"{site}.{name}", "layerscale", values)
+                    yield f"{site}.{name}", "layerscale", values
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+def text_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     def text(value: object) -> str:
         return "-" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
 

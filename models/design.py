@@ -44,6 +44,10 @@ _ONLY_SOME_FAMILIES = {
 _INITIAL_VALUES_ONLY = ("gate_init", "init", "after_norm_init", "zero_init", "depth", "roles")
 
 
+class RefusedCombinationError(ValueError):
+    """Each option is valid, but together they have no effect or no meaning."""
+
+
 @dataclass(frozen=True)
 class Family:
     """What a family has by default. It refuses those of `_ONLY_SOME_FAMILIES` that `defaults` lacks."""
@@ -126,7 +130,7 @@ def resolve_design(family: Family, options: Mapping[str, Any], depth: int, extra
     """`options` are canonical. `extra_blocks` follow the stack without counting towards its depth."""
     for name, reason in _ONLY_SOME_FAMILIES.items():
         if name not in family.defaults and options.get(name, "auto") not in ("auto", _DEFAULTS[name]):
-            raise ValueError(f"{family.name} does not take {name}={options[name]!r}: {reason}.")
+            raise RefusedCombinationError(f"{family.name} does not take {name}={options[name]!r}: {reason}.")
     values = _DEFAULTS | dict(family.defaults) | {k: v for k, v in options.items() if v != "auto"}
     roles = family.roles + (("attention",) if values["conditioning"] == "cross-attention" else ())
 
@@ -138,7 +142,9 @@ def resolve_design(family: Family, options: Mapping[str, Any], depth: int, extra
     }
     for name in NORM_OPTIONS:
         if values[name] is True and values["norm"] == "none":
-            raise ValueError(f"{name}=True asks for the model's norm, but norm='none'. Name a norm instead.")
+            raise RefusedCombinationError(
+                f"{name}=True asks for the model's norm, but norm='none'. Name a norm instead."
+            )
         if values[name] in (True, "auto"):
             values[name] = values["norm"] if values[name] is True or present_by_default[name] else "none"
 
@@ -155,40 +161,42 @@ def resolve_design(family: Family, options: Mapping[str, Any], depth: int, extra
 
 def _check_norm_options(design: Design, slots: list[Slots]) -> None:
     if design.qk_norm != "cosine" and not is_per_token(design.qk_norm):
-        raise ValueError(f"qk_norm must normalise each query and key alone, but {design.qk_norm} pools over tokens.")
+        raise RefusedCombinationError(
+            f"qk_norm must normalise each query and key alone, but {design.qk_norm} pools over tokens."
+        )
     if design.norm_eps is not None and not any(map(takes_eps, design.norms_in_use)):
-        raise ValueError(f"norm_eps has no effect: norm={design.norm!r} has no epsilon.")
+        raise RefusedCombinationError(f"norm_eps has no effect: norm={design.norm!r} has no epsilon.")
     if design.norm_groups is not None and "groupnorm" not in design.norms_in_use:
-        raise ValueError(f"norm_groups has no effect: it is groupnorm's, and norm={design.norm!r}.")
+        raise RefusedCombinationError(f"norm_groups has no effect: it is groupnorm's, and norm={design.norm!r}.")
     if design.stream_norm_every and design.norm == "none":
-        raise ValueError("stream_norm_every has no effect with norm='none'.")
+        raise RefusedCombinationError("stream_norm_every has no effect with norm='none'.")
     if design.stream_norm_every > design.depth:
-        raise ValueError(
+        raise RefusedCombinationError(
             f"stream_norm_every={design.stream_norm_every} has no effect: there are {design.depth} blocks."
         )
     if design.after_norm_init is not None:
         if not any(slot.after for slot in slots):
-            raise ValueError(
+            raise RefusedCombinationError(
                 f"after_norm_init has no effect: placement={design.placement!r} puts no norm after a branch."
             )
         sample = design.make_norm(design.norm, 2 * (design.norm_groups or 1))
         if not isinstance(sample, Norm) or sample.gain() is None:
-            raise ValueError(f"after_norm_init sets a gain that norm={design.norm!r} does not offer.")
+            raise RefusedCombinationError(f"after_norm_init sets a gain that norm={design.norm!r} does not offer.")
 
 
 def _check_placement(design: Design, slots: list[Slots]) -> None:
     if any(slot.parallel for slot in slots) and "mlp" not in design.roles:
-        raise ValueError(
+        raise RefusedCombinationError(
             f"placement={design.placement!r} runs attention and MLP side by side, "
             f"but a {design.family} block has a single branch."
         )
     if design.norm in ("none", "affine") and any(slot.sum and slot.skip > 1 for slot in slots):
-        raise ValueError(
+        raise RefusedCombinationError(
             f"placement={design.placement!r} multiplies the stream at every sum and relies on a norm to undo "
             f"that, but norm={design.norm!r} starts as the identity: the stream would grow exponentially."
         )
     if any(slot.init_scale == 0 for slot in slots):
-        raise ValueError(
+        raise RefusedCombinationError(
             f"placement={design.placement!r} scales a branch's weights by 0 at this depth, "
             "so they would never receive a gradient."
         )
@@ -196,7 +204,7 @@ def _check_placement(design: Design, slots: list[Slots]) -> None:
 
 def _check_initial_values(design: Design, slots: list[Slots]) -> None:
     if design.gate == "none" and design.gate_init is not None:
-        raise ValueError("gate_init has no effect with gate='none'. Choose a gate, or gate_init='auto'.")
+        raise RefusedCombinationError("gate_init has no effect with gate='none'. Choose a gate, or gate_init='auto'.")
     zero_factors = {
         f"gate={design.gate!r} at 0": design.gate_init == 0,
         "init='fixup'": design.init == "fixup",
@@ -205,19 +213,19 @@ def _check_initial_values(design: Design, slots: list[Slots]) -> None:
     }
     zeros = [name for name, is_zero in zero_factors.items() if is_zero]
     if len(zeros) > 1:
-        raise ValueError(
+        raise RefusedCombinationError(
             f"{' and '.join(zeros)} each start a factor of the same branch at zero, so none of them "
             "would ever receive a gradient. Keep one."
         )
     if design.init in ("fixup", "t-fixup") and any(slot.init_scale != 1 for slot in slots):
-        raise ValueError(
+        raise RefusedCombinationError(
             f"init={design.init!r} and placement={design.placement!r} each scale the initial weights "
             "by depth, and neither rule holds with the other. Keep one."
         )
     if design.init == "fixup" and design.fixnorm:
-        raise ValueError(
+        raise RefusedCombinationError(
             "init='fixup' zeroes the classifier, but fixnorm's cosine classifier uses only its "
             "direction, which a zero vector lacks."
         )
     if design.init == "fixup" and design.conditioning != "none" and not design.zero_init:
-        raise ValueError("init='fixup' zeroes the output layer, which zero_init=False forbids.")
+        raise RefusedCombinationError("init='fixup' zeroes the output layer, which zero_init=False forbids.")

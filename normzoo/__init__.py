@@ -9,9 +9,11 @@ from .models.layers.placements import PLACEMENTS as _PLACEMENTS
 from .models.layers.placements import Site, Slots, register_placement
 from .models.stamp import WeightsMismatchError
 from .models.swap import swap_norms
+from .stability.monitor import Monitor
 
 __version__ = "0.1.0"
 __all__ = [
+    "Monitor",
     "Site",
     "Slots",
     "WeightsMismatchError",

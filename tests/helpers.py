@@ -41,7 +41,17 @@ def randomize(model, std=0.2):
 
 
 def train_arguments(out, *overrides, config="quickstart"):
-    return ["train", "--config", config, f"--out={out}", "--log.wandb=off", "--model.depth=2", *QUICK, *overrides]
+    return [
+        "train",
+        "--config",
+        config,
+        f"--out={out}",
+        "--log.wandb=off",
+        "--log.report=off",
+        "--model.depth=2",
+        *QUICK,
+        *overrides,
+    ]
 
 
 def read_metrics(run):

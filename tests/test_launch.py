@@ -36,7 +36,8 @@ def test_two_processes_match_one(cli):
     launch(ranks, train_arguments("two", *options), os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     assert read_summary("two")["hardware"]["processes"] == 2
     for one, two in zip(read_metrics("one"), read_metrics("two"), strict=True):
-        assert two == pytest.approx(one, rel=1e-4)
+        shared = [key for key in one if not key.startswith(("blocks/", "monitor/"))]  # probes see one rank's images
+        assert [two[key] for key in shared] == pytest.approx([one[key] for key in shared], rel=1e-4)
 
 
 def test_the_wheel_holds_the_tree_and_runs_beside_a_users_models_folder(tmp_path):

@@ -53,7 +53,7 @@ def test_updates_match_a_plain_torch_loop(cli):
     optim = ["--optim.name=sgd", "--optim.lr=0.5", "--optim.weight_decay=0", "--optim.clip_grad=0.3"]
     cli(*train_arguments("run", *options, *optim, "--optim.warmup_steps=2"))
 
-    split = load_data(RunFolder(Path("run")).resolved_config().data).train
+    split = load_data(RunFolder(Path("run")).stored_config().data).train
     x = (split.images.pixels[split.rows].permute(0, 3, 1, 2) / 255 - 0.305) / 0.376
     torch.manual_seed(0)
     model = timm.create_model("local-dir:run/model")

@@ -135,6 +135,11 @@ class Block(nn.Module):
         every = design.stream_norm_every
         self.stream_norm = plan.norm(every > 0 and plan.index % every == 0 and plan.index <= design.depth)
 
+    def adaln_gate_positions(self) -> list[int]:
+        """Which of the modulation's vectors are gates."""
+        counts = [getattr(self, f"{names[0]}_res").num_modulations for names in self.sublayers]
+        return [sum(counts[:index]) + offset for index, count in enumerate(counts) for offset in range(2, count)]
+
     def forward(self, x: Tensor, context: Tensor | None = None, condition: Tensor | None = None) -> Tensor:
         modulations = self.modulation(condition) if self.modulation is not None else []
         for names in self.sublayers:

@@ -13,6 +13,8 @@ COMMANDS = {
     "train": "Train a model from a config.",
     "eval": "Score a run's model on validation data.",
     "sample": "Draw images from a run's DiT.",
+    "inspect": "Look at a model's stability before training it, with variants side by side.",
+    "report": "Write one HTML page that compares runs.",
     "list": "Show the models, norms, placements, recipes and more that are on offer.",
 }
 
@@ -22,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="normzoo",
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        epilog="commands:\n" + "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items()),
     )
     parser.add_argument("--version", action="version", version=f"normzoo {__version__}")
     parser.add_argument("command", choices=COMMANDS)

@@ -64,7 +64,7 @@ def _evaluate(args: argparse.Namespace, saved: SavedRun) -> dict[str, Any]:
         raise UserError(
             "This data has other classes than the run was trained on, so its labels would mean other things."
         )
-    trained_with = saved.folder.resolved_config().data
+    trained_with = saved.folder.stored_config().data
     carving = [(data_config.holdout, data_config.subset_seed) for data_config in (config.data, trained_with)]
     if data.val_name == "holdout" and carving[0] != carving[1]:
         raise UserError("Another data.holdout or data.subset_seed would score images that the run trained on.")

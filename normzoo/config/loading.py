@@ -55,12 +55,20 @@ class Origins:
 def load_config(name: str, overrides: Sequence[str] = ()) -> tuple[Config, Origins]:
     """`name` is a path, or else a packaged recipe."""
     path = _find(name, Path.cwd(), RECIPES, "config")
-    command_line = parse_overrides(overrides)
+    return _load(_with_ancestors(path), parse_overrides(overrides))
+
+
+def config_from_defaults(defaults: Layer, overrides: Sequence[str]) -> tuple[Config, Origins]:
+    """A config without a file."""
+    return _load([(Path(COMMAND_LINE), defaults)], parse_overrides(overrides))
+
+
+def _load(files: list[tuple[Path, Layer]], command_line: Layer) -> tuple[Config, Origins]:
     if "extends" in command_line:
         raise UserError("extends belongs in a file; on the command line, name the file with --config.")
     values: Layer = {}
-    origins = Origins(str(path), {})
-    for layer, origin in _layers(path, command_line):
+    origins = Origins(str(files[-1][0]), {})
+    for layer, origin in _layers(files, command_line):
         for key, value in layer.items():
             replaced = next((group for group in ALTERNATIVES if key in group and not is_null(value)), (key,))
             for old in replaced:
@@ -71,16 +79,15 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> tuple[Config, Origi
 
     arguments = {key: values.pop(key) for key in list(values) if _is_model_argument(key)}
     config = _validate(values, origins)
-    import_modules(config.imports, origins)
     return config.updated("model", **_model_arguments(arguments, origins)), origins
 
 
 _RESET = object()
 
 
-def _layers(path: Path, command_line: Layer) -> Iterator[tuple[Layer, str]]:
+def _layers(files: list[tuple[Path, Layer]], command_line: Layer) -> Iterator[tuple[Layer, str]]:
     """In rising precedence. A file's preset follows that file, unless the command line names another."""
-    for file, layer in _with_ancestors(path):
+    for file, layer in files:
         yield layer, str(file)
         if "preset" in layer and "preset" not in command_line and layer["preset"] != layer.get("applied_preset"):
             yield from _preset(layer["preset"], file.parent, str(file))
@@ -194,7 +201,7 @@ def _model_arguments(texts: Layer, origins: Origins) -> dict[str, Any]:
             # timm would drop a None, and `norm: None` would build the default norm.
             value = "auto" if name in ("gate_init", "norm_eps", "norm_groups", "after_norm_init") else "none"
         else:
-            value = as_number(text)
+            value = {"true": True, "false": False}.get(str(text), as_number(text))  # other words wait for the option
         if value is not None:
             arguments[name] = value
     return arguments

@@ -219,6 +219,22 @@ class DiffusionConfig(Section):
     """Samples of each of the first ten classes in the grid drawn at each validation; 0 draws none."""
 
 
+class MonitorConfig(Section):
+    every: Annotated[Count | None, OFF] = 100
+    """Updates between probes, or `off`. Short runs, the first steps and the warmup get more."""
+    sharpness: Switch = False
+    """Also the Hessian's top eigenvalue at each probe. It costs tens of updates each time."""
+    stop_collapsed_after: Annotated[Count | None, OFF] = None
+    """Stop a run that has been no better than the prior for this many updates after its warmup.
+    That gives up on a slow start, so it is off by default."""
+
+    @model_validator(mode="after")
+    def _check_sharpness(self) -> "MonitorConfig":
+        if self.sharpness and not self.every:
+            raise ValueError("sharpness is measured at each probe, but every is off")
+        return self
+
+
 _WANDB_ALIASES = dict.fromkeys(OFF_WORDS, "disabled") | dict.fromkeys(ON_WORDS, "auto")
 
 
@@ -227,6 +243,8 @@ class LogConfig(Section):
     """Updates between lines of `metrics.jsonl`."""
     wandb: Annotated[str, one_of("auto", "online", "offline", "disabled", aliases=_WANDB_ALIASES)] = "auto"
     """`online`, `offline` or `disabled`. Auto: `$WANDB_MODE`, else online when logged in, else offline."""
+    report: Switch = True
+    """Write `report.html` when the run ends."""
     project: Annotated[str | None, UNSET] = None
     """wandb's project. Default: `$WANDB_PROJECT`, else `normzoo`."""
     entity: Annotated[str | None, UNSET] = None
@@ -256,6 +274,7 @@ class Config(Section):
     optim: OptimConfig = OptimConfig()
     train: TrainConfig
     diffusion: DiffusionConfig | None = None
+    monitor: MonitorConfig = MonitorConfig()
     log: LogConfig = LogConfig()
 
     def updated(self, section: str, **values: Any) -> "Config":
@@ -282,6 +301,7 @@ SECTIONS: dict[str, type[Section]] = {
     "optim": OptimConfig,
     "train": TrainConfig,
     "diffusion": DiffusionConfig,
+    "monitor": MonitorConfig,
     "log": LogConfig,
 }
 KEYS = (

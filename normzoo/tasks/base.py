@@ -1,14 +1,18 @@
 """What the loop needs to know about a task."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from ..config.schema import Config
 from ..data.batches import Batch, InputFormat
+from ..data.dataset import Data
 from ..data.draws import Draws
+from ..stability.outcome import Prior
 
 Examples = dict[str, Tensor]  # each with one row for each image
+Forward = Callable[..., Tensor]  # a model, or a function that runs one
 
 
 class Task:
@@ -22,12 +26,16 @@ class Task:
         """A training batch, with everything that is random about it."""
         raise NotImplementedError
 
-    def loss(self, model: nn.Module, examples: Examples) -> Tensor:
+    def loss(self, model: Forward, examples: Examples) -> Tensor:
         """The mean training loss."""
         raise NotImplementedError
 
     def scores(self, model: nn.Module, batch: Batch, positions: list[int]) -> dict[str, Tensor]:
         """Validation scores for each image, `loss` among them. `positions` are the images' places in the split."""
+        raise NotImplementedError
+
+    def prior(self, data: Data) -> Prior:
+        """The scores that a run must beat to have learned anything."""
         raise NotImplementedError
 
     def draw_samples(self, model: nn.Module, path: Path) -> Path | None:

@@ -1,5 +1,6 @@
 """Class-conditional diffusion in pixel space."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from ..config.schema import Config, DiffusionConfig
-from ..data.batches import Batch, InputFormat
+from ..data.batches import Batch, EvalBatches, InputFormat
+from ..data.dataset import Data
 from ..data.draws import Draws, generator
+from ..stability.outcome import Prior
 from ..terminal import say
 from . import sampling
-from .base import Examples, Task
-from .objectives import ddpm_losses, flow_losses
+from .base import Examples, Forward, Task
+from .objectives import best_multiple_mse, ddpm_losses, flow_losses
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _VALIDATION_SEED = 0  # never the run's, so that all runs meet the same noise
+_PRIOR_IMAGES = 512
+
+
+def _validation_times(positions: Iterable[int]) -> Tensor:
+    """Multiples of the golden ratio spread evenly over the noise levels, within each class too."""
+    return torch.tensor([(n + 1) * _GOLDEN_RATIO % 1 for n in positions])
 
 
 class Diffusion(Task):
@@ -27,7 +36,7 @@ class Diffusion(Task):
         self.settings = config.diffusion or DiffusionConfig()
         self.label_drop_rate = label_drop_rate
 
-    def _losses(self, model: nn.Module, examples: Examples) -> dict[str, Tensor]:
+    def _losses(self, model: Forward, examples: Examples) -> dict[str, Tensor]:
         def denoise(noisy: Tensor, t: Tensor) -> Tensor:
             return model(noisy, t, examples["labels"], examples.get("drop_labels")).float()
 
@@ -46,15 +55,23 @@ class Diffusion(Task):
             drop_labels=torch.from_numpy(draws.uniform("label dropout") < self.label_drop_rate),
         )
 
-    def loss(self, model: nn.Module, examples: Examples) -> Tensor:
+    def loss(self, model: Forward, examples: Examples) -> Tensor:
         return self._losses(model, examples)["loss"].mean()
 
     def scores(self, model: nn.Module, batch: Batch, positions: list[int]) -> dict[str, Tensor]:
         shape = batch.images.shape[1:]
         noise = [generator(_VALIDATION_SEED, n, "val noise").standard_normal(shape, np.float32) for n in positions]
-        # Multiples of the golden ratio spread evenly over the noise levels, within each class too.
-        time = torch.tensor([(n + 1) * _GOLDEN_RATIO % 1 for n in positions])
+        time = _validation_times(positions)
         return self._losses(model, self._examples(batch, noise=torch.from_numpy(np.stack(noise)), time=time))
+
+    def prior(self, data: Data) -> Prior:
+        some = data.val.take(np.arange(0, len(data.val), -(-len(data.val) // _PRIOR_IMAGES)))
+        power = self.inputs.normalize(EvalBatches(some, self.inputs, len(some)).build(0).images).square().mean().item()
+        train, val = (
+            best_multiple_mse(self.settings.objective, power, _validation_times(range(count))).mean().item()
+            for count in (10_000, len(data.val))
+        )
+        return Prior("that of the best multiple of the noisy input", train, "mse", val)
 
     def draw_samples(self, model: Any, path: Path) -> Path | None:
         columns = self.settings.grid_per_class

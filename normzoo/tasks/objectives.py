@@ -42,9 +42,22 @@ def _schedule() -> dict[str, Tensor]:
 _SCHEDULE = _schedule()
 
 
+def _timesteps(uniform: Tensor) -> Tensor:
+    return (uniform * TIMESTEPS).long().clamp(max=TIMESTEPS - 1)
+
+
+def best_multiple_mse(objective: str, power: float, uniform: Tensor) -> Tensor:
+    """The error of the best prediction c · noisy image at each noise level, for pixels of mean square `power`."""
+    if objective == "flow":
+        t = uniform
+        return power + 1 - (t * power - (1 - t)).square() / (t.square() * power + (1 - t).square())
+    signal, noise = (_SCHEDULE[name][_timesteps(uniform)].square() for name in ("signal", "noise"))
+    return signal * power / (signal * power + noise)
+
+
 def ddpm_losses(denoise: Denoiser, clean: Tensor, noise: Tensor, uniform: Tensor) -> dict[str, Tensor]:
     """DiT's loss: the error of the predicted noise, plus the step's variational term if a variance is predicted."""
-    t = (uniform * TIMESTEPS).long().clamp(max=TIMESTEPS - 1)
+    t = _timesteps(uniform)
     at_t = {name: values.to(clean)[t].view(-1, 1, 1, 1) for name, values in _SCHEDULE.items()}
     output = denoise(at_t["signal"] * clean + at_t["noise"] * noise, t)
     channels = clean.shape[1]

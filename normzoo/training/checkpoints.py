@@ -19,19 +19,24 @@ def list_checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08}.pt"
+
+
 def save_checkpoint(folder: Path, state: dict[str, Any], keep: int) -> None:
+    """Afterwards the newest `keep` remain, and the one at the state's `last_good_step`."""
     folder.mkdir(exist_ok=True)
     for abandoned in folder.glob(".*.partial"):
         abandoned.unlink()
     # Through a file object, so that a full disk is an OSError that says so.
-    with replacing(folder / f"step-{state['step']:08}.pt") as partial, partial.open("wb") as file:
+    with replacing(folder / checkpoint_name(state["step"])) as partial, partial.open("wb") as file:
         try:
             torch.save({"format_version": FORMAT_VERSION, **state}, file)
         except RuntimeError as error:
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-    older = [path for step, path in list_checkpoints(folder).items() if step <= state["step"]]
-    for path in older[:-keep]:
-        path.unlink()
+    older = [step for step in list_checkpoints(folder) if step <= state["step"]]
+    for step in set(older[:-keep]) - {state["last_good_step"]}:
+        (folder / checkpoint_name(step)).unlink()
 
 
 class DamagedCheckpointError(UserError):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from accelerate import Accelerator
 from timm.layers import convert_sync_batchnorm
-from torch import nn
+from torch import Tensor, nn
 
 from ..config.schema import Config
 from ..data.draws import generator
@@ -25,6 +25,7 @@ class Update(NamedTuple):
     loss: float
     grad_norm: float  # before clipping
     is_finite: bool  # if not, the weights were left as they were
+    was_clipped: bool
 
 
 class Learner:
@@ -37,10 +38,18 @@ class Learner:
             model.set_grad_checkpointing()
         self._awaits_compilation = bool(config.train.compile)
         self.wrapped, self.optimizer = accelerator.prepare(self.model, create_optimizer(self.model, config.optim))
+        # Autocast is applied in `_forward`, so that the model itself still runs in fp32 for the sharpness.
+        accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        self.last_inputs: list[tuple[Tensor, ...]] = []  # the model's arguments in each pass of the last update
         self.ema = Ema(self.model, config.train.ema) if config.train.ema else None
 
     def compiles_at(self, step: int) -> bool:
         return self._awaits_compilation and step > EAGER_STEPS
+
+    def _forward(self, *inputs: Tensor) -> Tensor:
+        self.last_inputs.append(inputs)
+        with self.accelerator.autocast():
+            return self.wrapped(*inputs)
 
     def update(self, step: int, examples: Examples, lr: float) -> Update:
         accelerator, passes = self.accelerator, self.config.train.accumulation
@@ -51,11 +60,12 @@ class Learner:
         purpose = f"model {accelerator.process_index}"
         torch.manual_seed(int(generator(self.config.seed, step, purpose).integers(2**63)))
         self.optimizer.zero_grad()
+        self.last_inputs = []
         loss = torch.zeros((), device=accelerator.device)
         for index in range(passes):
             part = {name: values.chunk(passes)[index] for name, values in examples.items()}
             with accelerator.no_sync(self.wrapped) if index < passes - 1 else contextlib.nullcontext():
-                part_loss = self.task.loss(self.wrapped, part) / passes
+                part_loss = self.task.loss(self._forward, part) / passes
                 accelerator.backward(part_loss)
             loss += part_loss.detach()
 
@@ -65,14 +75,16 @@ class Learner:
         mean_loss, grad_norm = torch.stack([accelerator.reduce(loss, "mean"), norm]).tolist()
         # fp16's loss scaler overflows on purpose now and then, and skips that step itself.
         is_finite = math.isfinite(mean_loss) and (math.isfinite(grad_norm) or accelerator.scaler is not None)
+        limit = self.config.optim.clip_grad or math.inf
+        is_clipped = is_finite and limit < grad_norm < math.inf
+        if is_clipped:
+            nn.utils.clip_grads_with_norm_(parameters, limit, norm)
         if is_finite:
-            if self.config.optim.clip_grad and grad_norm > self.config.optim.clip_grad:
-                nn.utils.clip_grads_with_norm_(parameters, self.config.optim.clip_grad, norm)
             set_learning_rate(self.optimizer, lr)
             self.optimizer.step()
             if self.ema is not None:
                 self.ema.update(step)
-        return Update(mean_loss, grad_norm, is_finite)
+        return Update(mean_loss, grad_norm, is_finite, is_clipped)
 
     def state(self) -> dict[str, Any]:
         scaler = self.accelerator.scaler

@@ -15,17 +15,20 @@ from torch import Tensor, nn
 
 from ..data.batches import EvalBatches, TrainBatches
 from ..data.dataset import Data
+from ..stability.outcome import Failure
 from ..tasks import create_task
+from ..tasks.base import Examples
 from ..terminal import say
 from . import hardware
-from .checkpoints import save_checkpoint
+from .checkpoints import checkpoint_name, save_checkpoint
 from .evaluation import evaluate
-from .learner import Learner
+from .learner import Learner, Update
 from .progress import TrainingProgress
 from .resolve import Plan
 from .run_folder import RunFolder
 from .schedule import create_schedule
 from .tracking import Tracker
+from .watch import Watch
 
 _VALIDATIONS_PER_RUN = 5
 
@@ -40,6 +43,7 @@ class Loop:
         # A plain copy, without autocast, compilation or DDP, is what is validated and exported.
         self.plain_model = copy.deepcopy(model).to(accelerator.device).eval()
         self.learner = Learner(model, self.task, config, accelerator)
+        self.watch = Watch(self.learner, config.monitor, self.schedule, self.task.prior(data))
 
         share, rank = config.train.batch_size // accelerator.num_processes, accelerator.process_index
         rows = slice(rank * share, (rank + 1) * share)
@@ -57,11 +61,15 @@ class Loop:
         )
         self.step = 0
         self.results: dict[str, float] = {}  # the latest of each metric
+        self.post_mortem: dict[str, Any] | None = None
+        self._last_good_step: int | None = None  # of a checkpoint
         self._checkpoint_time = time.monotonic()
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self.learner.load(checkpoint)
         self.step, self.results = checkpoint["step"], checkpoint["results"]
+        self.watch.load(checkpoint["watch"])
+        self._last_good_step = checkpoint["last_good_step"]
 
     def run(self, tracker: Tracker | None) -> str:
         """Trains to the end, or until it cannot go on. Returns the run's status."""
@@ -74,22 +82,11 @@ class Loop:
                 if self.learner.compiles_at(step):
                     say("Compiling the model, which can take a minute. --train.compile=false skips this.")
                 started = time.perf_counter()
-                lr = self.schedule.lr(step)
-                update = self.learner.update(step, self.task.examples(next(batches), self.batches.draws(step)), lr)
-                self.step = step
+                examples = self.task.examples(next(batches), self.batches.draws(step))
+                update = self.learner.update(step, examples, self.schedule.lr(step))
                 self.progress.advance(step, update.loss, time.perf_counter() - started if is_typical else None)
-
-                metrics = {"train/loss": update.loss, "train/grad_norm": update.grad_norm, "lr": lr}
-                validates = update.is_finite and (step % self.eval_every == 0 or step == total)
-                if validates:
-                    metrics |= self._validate()
-                diverged = not (update.is_finite and math.isfinite(metrics.get("val/loss", 0.0)))
-                if step == 1 or step % config.log.every == 0 or validates or diverged:
-                    self._log(metrics, tracker, with_samples=validates and not diverged)
-                if diverged:
-                    self._validate_initial_weights()
-                    self.results = {key: value for key, value in self.results.items() if not _is_score(key)}
-                    return "diverged"
+                if failure := self._review(step, update, examples, tracker):
+                    return self._fail(failure)
 
                 stopping = step < total and bool(self._sum_over_ranks(torch.tensor(float(stop.is_set()))))
                 is_overdue = time.monotonic() - self._checkpoint_time > 60 * config.train.checkpoint_minutes
@@ -98,6 +95,36 @@ class Loop:
                 if stopping:
                     return "interrupted"
         return "completed"
+
+    def _review(self, step: int, update: Update, examples: Examples, tracker: Tracker | None) -> Failure | None:
+        """Probes, validates and logs after an update, as each is due."""
+        metrics = {"train/loss": update.loss, "train/grad_norm": update.grad_norm, "lr": self.schedule.lr(step)}
+        if not update.is_finite:
+            self._checkpoint(before_failure=True)  # the update was not applied, so this is the state before it
+            self.step = step
+            self._log(metrics, tracker, with_samples=False)
+            return Failure("diverged", f"the {'gradient' if math.isfinite(update.loss) else 'loss'} is not finite")
+
+        self.step, is_last = step, step == self.schedule.steps
+        probes = self.watch.observe(step, update, examples)
+        validates = step % self.eval_every == 0 or is_last or self.watch.suspects_collapse
+        scores = self._validate() if validates else {}
+        failure = self.watch.verdict(scores, is_last)
+        if not math.isfinite(scores.get("val/loss", 0.0)):
+            failure = Failure("diverged", "the validation loss is not finite")
+        if step == 1 or step % self.config.log.every == 0 or probes or scores or failure:
+            metrics |= self.watch.history.metrics() | scores | probes
+            self._log(metrics, tracker, with_samples=validates and not failure)
+        return failure
+
+    def _fail(self, failure: Failure) -> str:
+        self._validate_initial_weights()
+        if failure.status == "diverged":  # an earlier validation's scores must not pass for the result
+            self.results = {key: value for key, value in self.results.items() if not _is_score(key)}
+        good = self._last_good_step
+        checkpoint = None if good is None else f"{self.folder.checkpoints.name}/{checkpoint_name(good)}"
+        self.post_mortem = self.watch.post_mortem(self.step, failure, self.results["train/loss"], checkpoint)
+        return failure.status
 
     def final_model(self) -> nn.Module:
         """The weights that `val/*` describes: the moving average if there is one."""
@@ -134,7 +161,7 @@ class Loop:
         return scores
 
     def _log(self, metrics: dict[str, float], tracker: Tracker | None, with_samples: bool) -> None:
-        self.results |= metrics
+        self.results |= {key: value for key, value in metrics.items() if not key.startswith("blocks/")}
         if tracker is None:  # not the first rank
             return
         picture = None
@@ -144,9 +171,15 @@ class Loop:
         self.folder.log(line)
         tracker.log(line, picture)
 
-    def _checkpoint(self) -> None:
+    def _checkpoint(self, before_failure: bool = False) -> None:
+        is_good = self.watch.history.is_healthy
+        if before_failure:  # its weights may be past saving, so it counts only if there is no better
+            is_good = self._last_good_step is None and all(p.isfinite().all() for p in self.learner.model.parameters())
+        if is_good:
+            self._last_good_step = self.step
         if self.accelerator.is_main_process:
-            state = {"step": self.step, "results": self.results, **self.learner.state()}
+            state = {"step": self.step, "last_good_step": self._last_good_step, "results": self.results}
+            state |= {"watch": self.watch.state(), **self.learner.state()}
             save_checkpoint(self.folder.checkpoints, state, self.config.train.keep_checkpoints)
         self._checkpoint_time = time.monotonic()
 

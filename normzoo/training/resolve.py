@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..config.loading import Origins, zoo_arguments
+from ..config.loading import Origins, import_modules, zoo_arguments
 from ..config.schema import AugmentConfig, Config, DiffusionConfig
 from ..data.batches import InputFormat
 from ..data.class_lists import NAMED_LISTS, read_class_list
@@ -68,10 +68,11 @@ def _blaming(section: str, origins: Origins) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, AssertionError, RuntimeError, KeyError, OSError, ImportError) as error:
-        raise origins.section_error(section, str(error) or f"{section}: {type(error).__name__}") from None
+        raise origins.section_error(section, str(error) or f"{section}: {type(error).__name__}") from error
 
 
 def resolve(config: Config, origins: Origins) -> Plan:
+    import_modules(config.imports, origins)
     with _blaming("data", origins):
         config = _resolve_data(config)
     with _blaming("model", origins):

@@ -4,13 +4,13 @@ import json
 import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..config.loading import load_config, zoo_arguments
+from ..config.loading import load_config
 from ..config.schema import Config
 from ..errors import UserError
 from ..files import write_text
@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 _LOCK = ".lock"
 # These may differ on resume: they change where a run reads and what it reports, never its weights.
 _HARMLESS = re.compile(
-    r"log\..*|data\.(root|download|mirror|cache|workers)|diffusion\.(?!objective).*"
+    r"(log|monitor)\..*|data\.(root|download|mirror|cache|workers)|diffusion\.(?!objective).*"
     r"|train\.(threads|eval_every|checkpoint_every|checkpoint_minutes|keep_checkpoints)"
 )
 
@@ -28,6 +28,8 @@ def strict(value: Any) -> Any:
     """JSON has no NaN or infinity; they become null."""
     if isinstance(value, dict):
         return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -53,6 +55,7 @@ class RunFolder:
         self.data = path / "data.json"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.report = path / "report.html"
         self.samples = path / "samples"
         self._lock = FileLock(path / _LOCK)
 
@@ -80,23 +83,21 @@ class RunFolder:
     def release(self) -> None:
         self._lock.release()
 
-    def resolved_config(self, overrides: Sequence[str] = ()) -> Config:
+    def stored_config(self, overrides: Sequence[str] = ()) -> Config:
+        """Imports nothing that it names."""
         if not self.config.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
-        config, origins = load_config(str(self.config), overrides)
-        # Zoo options that are switches are read as words, and made canonical like any other config's.
-        is_zoo = "placement" in config.model.arguments
-        return config.updated("model", **zoo_arguments(config.model.arguments, origins)) if is_zoo else config
+        return load_config(str(self.config), overrides)[0]
 
     def begin(self, config: Config, data_record: dict[str, Any]) -> None:
         """Writes the config and the data's record. A run that is resumed must have the same."""
         if self.config.exists():
-            self._check_same(config, data_record)
+            self.check_same(config, data_record)
         write_text(self.config, config.to_yaml())
         self.write_json(self.data, data_record)
 
-    def _check_same(self, config: Config, data_record: dict[str, Any]) -> None:
-        old, new = self.resolved_config().flat(), config.flat()
+    def check_same(self, config: Config, data_record: dict[str, Any]) -> None:
+        old, new = self.stored_config().flat(), config.flat()
         changes = [
             f"  {key}: {old.get(key)!r} then, {new.get(key)!r} now"
             for key in dict.fromkeys([*old, *new])
@@ -123,8 +124,13 @@ class RunFolder:
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(strict(metrics), allow_nan=False) + "\n")
 
-    def rewind_metrics(self, step: int) -> None:
-        """Drops the lines after `step`, and a last line that a kill cut short."""
-        lines = self.metrics.read_text(encoding="utf-8").splitlines(keepends=True) if self.metrics.exists() else []
-        kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step]
-        write_text(self.metrics, "".join(kept))
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Without a last line that a kill cut short."""
+        text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
+        try:
+            return [json.loads(line) for line in text.split("\n")[:-1]]
+        except ValueError as error:
+            raise UserError(f"{self.metrics} is damaged: {error}.") from None
+
+    def write_metrics(self, lines: Iterable[dict[str, Any]]) -> None:
+        write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in lines))

@@ -7,6 +7,7 @@ from typing import Any
 import timm
 
 from ..config.layers import parse_overrides
+from ..config.loading import Origins, import_modules
 from ..config.schema import Config
 from ..data.batches import InputFormat
 from ..errors import UserError
@@ -37,7 +38,8 @@ def open_run(path: str, step: int | None, overrides: Sequence[str], allowed: tup
     folder = RunFolder(
         location.parent if location.name == "model" and (location / "config.json").is_file() else location
     )
-    config = folder.resolved_config(overrides)
+    config = folder.stored_config(overrides)
+    import_modules(config.imports, Origins(str(folder.config), {}))
     check_guidance(config)
     classes = folder.read_json(folder.data)["classes"]
     device = hardware.use_machine(

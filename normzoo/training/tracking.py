@@ -111,4 +111,6 @@ def _init(config: Config, folder: Path, mode: Literal["online", "offline"]) -> A
     )
     # The step is a field: wandb drops a `step=` below its last one, as after a resume.
     run.define_metric("*", step_metric="step")
+    # A deep model has hundreds of these. They stay available to plot, and `monitor/*` shows each probe's worst block.
+    run.define_metric("blocks/*", step_metric="step", hidden=True)
     return run

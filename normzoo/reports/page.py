@@ -1,0 +1,62 @@
+"""One self-contained HTML page for one run or several."""
+
+import base64
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from ..errors import UserError
+from ..files import write_text
+from ..stability.postmortem import post_mortem_lines
+from ..training.run_folder import RunFolder
+from .figures import curves_figure, heat_map_figure
+from .runs import read_runs
+
+MAX_RUNS = 16
+_RESULTS = {
+    "status": "status",
+    "step": "step",
+    "val/loss_init": "initial loss",
+    "val/loss": "validation loss",
+    "val/top1": "accuracy",
+    "train/spike_score": "spike score, %",
+    "train/clipped_steps": "clipped steps",
+    "train/skipped_steps": "skipped steps",
+    "parameters": "parameters",
+}
+
+
+def _data_url(figure: Figure | None) -> str | None:
+    if figure is None:
+        return None
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png")
+    return "data:image/png;base64," + base64.b64encode(stream.getvalue()).decode()
+
+
+def _cell(value: Any) -> str:
+    return "–" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def write_report(folders: Sequence[RunFolder], out: Path) -> None:
+    if len(folders) > MAX_RUNS:
+        raise UserError(f"A page tells at most {MAX_RUNS} runs apart, and {len(folders)} were given.")
+    runs = read_runs(folders)
+    keys = dict.fromkeys(key for run in runs for key in run.config)
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    environment.filters["cell"] = _cell
+    page = environment.get_template("page.html").render(
+        runs=runs,
+        results=_RESULTS,
+        differing_keys=[key for key in keys if len({repr(run.config.get(key)) for run in runs}) > 1],
+        data_differs=len({run.fingerprint for run in runs}) > 1,
+        curves=_data_url(curves_figure(runs)),
+        heat_maps=[_data_url(heat_map_figure(run)) for run in runs],
+        post_mortem_lines=post_mortem_lines,
+    )
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_text(out, page)

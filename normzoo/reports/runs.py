@@ -1,0 +1,47 @@
+"""What a report reads from a run folder."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..training.run_folder import RunFolder
+from ..training.schedule import create_schedule
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    name: str
+    config_text: str
+    config: dict[str, Any]  # flat
+    summary: dict[str, Any]
+    metrics: list[dict[str, Any]]
+    fingerprint: str
+    warmup_steps: int
+
+    def series(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        """Steps and values; NaN where the value was not finite."""
+        lines = [line for line in self.metrics if key in line]
+        return np.array([line["step"] for line in lines]), np.array([line[key] for line in lines], dtype=float)
+
+
+def read_runs(folders: Sequence[RunFolder]) -> list[RunRecord]:
+    """Each is named by the part of its path that tells it from the others."""
+    common = Path(os.path.commonpath([folder.path.parent for folder in folders]))
+    return [_read(folder, folder.path.relative_to(common).as_posix()) for folder in folders]
+
+
+def _read(folder: RunFolder, name: str) -> RunRecord:
+    config, data = folder.stored_config(), folder.read_json(folder.data)
+    return RunRecord(
+        name,
+        folder.config.read_text(encoding="utf-8"),
+        config.flat(),
+        folder.read_json(folder.summary) if folder.summary.exists() else {"status": "unfinished"},
+        folder.read_metrics(),
+        data["fingerprint"],
+        create_schedule(config, data["train_images"]).warmup_steps,
+    )

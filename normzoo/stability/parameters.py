@@ -1,0 +1,71 @@
+"""Probes of each block's parameters: gates and gains, gradients, and the size of an update."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..models.description import find_gates
+from ..models.discovery import find_norms
+from ..models.layers.norms import DynamicTanh, ScaleNorm
+from .probes import OTHER, Readings, magnitude, ratio
+
+
+def _joint_magnitude(tensors: Iterable[Tensor]) -> float:
+    return math.hypot(*map(magnitude, tensors))
+
+
+class BlockParameters:
+    """A model's parameters, grouped by the label of their block."""
+
+    def __init__(self, model: nn.Module, blocks: Mapping[str, nn.Module]) -> None:
+        label_of = {parameter: label for label, block in blocks.items() for parameter in block.parameters()}
+        self.groups: dict[str, list[nn.Parameter]] = {label: [] for label in (*blocks, OTHER)}
+        for parameter in model.parameters():
+            self.groups[label_of.get(parameter, OTHER)].append(parameter)
+
+        watched = [("gate", values) for _, _, values in find_gates(model)]
+        for norm in (found.module for found in find_norms(model)):
+            gain: Any = getattr(norm, "weight", None)
+            watched += [("norm_gain", gain)] if isinstance(gain, nn.Parameter) else []
+            watched += [("scalenorm_g", norm.g)] if isinstance(norm, ScaleNorm) else []
+            watched += [("dyt_alpha", norm.alpha)] if isinstance(norm, DynamicTanh) else []
+        self.watched: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
+        for probe, values in watched:
+            self.watched[probe, label_of.get(values, OTHER)].append(values)
+
+    def read_values(self) -> Readings:
+        """Mean absolute values."""
+        readings: Readings = defaultdict(dict)
+        for (probe, label), tensors in self.watched.items():
+            readings[probe][label] = torch.cat([t.detach().flatten() for t in tensors]).float().abs().mean().item()
+        return readings
+
+    def read_gradients(self, optimizer: Optimizer | None) -> Readings:
+        # A fused optimiser under a GradScaler is handed gradients that are still scaled.
+        scale = getattr(optimizer, "grad_scale", None)
+        eps = optimizer.param_groups[0].get("eps") if optimizer is not None else None
+        readings: Readings = defaultdict(dict)
+        for label, parameters in self.groups.items():
+            if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
+                norm = _joint_magnitude(gradients) / (1.0 if scale is None else float(scale))
+                readings["grad_norm"][label] = norm
+                if isinstance(eps, float) and eps > 0 and optimizer is not None and "betas" in optimizer.defaults:
+                    readings["grad_rms_over_eps"][label] = norm / sum(g.numel() for g in gradients) ** 0.5 / eps
+        return readings
+
+    def copy_matrices(self) -> dict[nn.Parameter, Tensor]:
+        return {p: p.detach().clone() for group in self.groups.values() for p in group if p.ndim > 1}
+
+    def read_update(self, before: dict[nn.Parameter, Tensor]) -> Readings:
+        """Of the matrices alone: norm gains, which start at 1, would swamp the denominator."""
+        ratios = {}
+        for label, parameters in self.groups.items():
+            if matrices := [parameter for parameter in parameters if parameter in before]:
+                change = _joint_magnitude(matrix.detach() - before[matrix] for matrix in matrices)
+                ratios[label] = ratio(change, _joint_magnitude(before[matrix] for matrix in matrices))
+        return {"update_ratio": ratios}
