@@ -48,6 +48,7 @@ def test_inspect_a_config_with_a_refused_variant_and_the_ramp(cli):
 @pytest.mark.parametrize("name", ["dit_micro_8_nz", "convnext_micro_nz", "cait_slim_patch8_32_nz", "resnet10t"])
 def test_inspect_other_families(name, cli):
     result, _ = inspect(cli, name, "--model.img_size=32", "--seeds=1", "--no-sharpness")
+    assert result["variants"][name]["flops_per_image"] > 1e6
     assert (result["variants"][name]["starts_as_identity"] == "yes") == (name.startswith(("dit", "resnet")))
 
 

@@ -91,7 +91,7 @@ def test_the_last_good_checkpoint_outlives_later_ones(train, monkeypatch):
 
 @each_task
 def test_a_spike_that_recovers(task, train, monkeypatch):
-    with_rates(monkeypatch, lambda step: {"classification": 0.5, "diffusion": 0.05}[task] * (step == 100))
+    with_rates(monkeypatch, lambda step: {"classification": 0.5, "diffusion": 0.08}[task] * (step == 100))
     summary, _ = train(task, "--train.steps=400", "--optim.lr=5e-3")
     assert losses()[100:110].max() > 2.5 * losses()[90:100].mean()
     assert (summary["status"], summary["beats_prior"]) == ("completed", True) and summary["train/spike_score"] > 0

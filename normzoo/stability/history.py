@@ -90,9 +90,9 @@ class History:
 
     @property
     def is_healthy(self) -> bool:
-        """The loss has fallen, and at least half of that fall still stands."""
-        halfway = (self.first_loss + self.best_recent_loss) / 2
-        return self.steps > 0 and self.recent_loss <= min(halfway, 0.98 * self.first_loss)
+        """The loss has fallen, and nine tenths of that fall still stand."""
+        near_best = 0.1 * self.first_loss + 0.9 * self.best_recent_loss
+        return self.steps > 0 and self.recent_loss <= min(near_best, 0.98 * self.first_loss)
 
     @property
     def is_still_falling(self) -> bool:

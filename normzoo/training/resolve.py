@@ -179,8 +179,8 @@ def _resolve_task(config: Config, source: ModelSource, origins: Origins) -> Conf
 def _count_flops(model: Any, inputs: InputFormat) -> int:
     images = torch.empty(2, inputs.channels, inputs.size, inputs.size, device="meta")
     try:
-        with torch.no_grad(), FlopCounterMode(display=False) as counter:
-            model.eval()(images)
+        with FlopCounterMode(display=False) as counter:
+            model.requires_grad_(False).eval()(images)
     except Exception:  # not every model or user's norm runs on the meta device
         return 0
     return counter.get_total_flops() // len(images)
