@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,6 +44,8 @@ class Tracker:
         except Exception as error:
             self._run = None
             say(f"wandb failed, and the run carries on without it: {_first_line(error)}")
+            with contextlib.suppress(Exception):  # or it would try again at exit, and print a traceback
+                sys.modules["wandb"].teardown()
 
     def _start(self, config: Config, folder: Path, mode: str) -> None:
         import wandb
