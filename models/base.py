@@ -20,9 +20,10 @@ class ZooModel(nn.Module):
     first_conv: ClassVar[str]
     twin_keys: ClassVar[tuple[tuple[str, str], ...]]  # regular expressions that turn the twin's keys into ours
 
-    def __init__(self, design: Design, in_chans: int, num_classes: int) -> None:
+    def __init__(self, design: Design, in_chans: int, num_classes: int, act_layer: str) -> None:
         super().__init__()
         self.design = design
+        self.act_layer = act_layer
         self.in_chans = in_chans
         self.num_classes = num_classes
         self.grad_checkpointing = False
@@ -51,7 +52,7 @@ class ZooModel(nn.Module):
         return part.to(**get_device_dtype(self)).train(self.training)
 
     def stamp(self) -> dict[str, Any]:
-        return self.design.function_options()
+        return self.design.function_options() | {"act_layer": self.act_layer}
 
     def get_extra_state(self) -> Tensor:
         return stamp.encode(self.stamp())

@@ -60,7 +60,7 @@ class Cait(TransformerClassifier):
             return Block(plan, attn=attention, mlp=Mlp(plan, mlp_ratio_token_only, act_layer, drop=0.0))
 
         blocks = [patch_block(index) for index in range(1, depth + 1)]
-        super().__init__(design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, blocks)
+        super().__init__(design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, act_layer, blocks)
         self.blocks_token_only = nn.ModuleList(class_block(depth + 1 + i) for i in range(depth_token_only))
         self.norm = design.make_norm(design.final_norm, embed_dim)
         self.fc_norm = nn.Identity()

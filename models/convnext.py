@@ -130,7 +130,7 @@ class ConvNeXt(ZooModel):
                 f"depths={depths}, dims={dims} and kernel_sizes={kernel_sizes} need one entry for each stage."
             )
         design = resolve_design(self.family, options, sum(depths))
-        super().__init__(design, in_chans, num_classes)
+        super().__init__(design, in_chans, num_classes, act_layer)
         small_stem = choose("stem_type", stem_type, ("patch", "small")) == "small"
         self.stem = Stem(design, in_chans, dims[0], patch_size, overlap=int(small_stem))
 

@@ -64,7 +64,7 @@ class DiT(Transformer):
             return Block(plan, **branches, mlp=Mlp(plan, mlp_ratio, act_layer, proj_drop_rate))
 
         blocks = [block(*pair) for pair in enumerate(calculate_drop_path_rates(drop_path_rate, depth), 1)]
-        super().__init__(design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, blocks)
+        super().__init__(design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, act_layer, blocks)
         self.learn_sigma = learn_sigma
         self.out_chans = 2 * in_chans if learn_sigma else in_chans
         self.num_prefix_tokens = 2 if design.conditioning == "in-context" else 0

@@ -74,7 +74,7 @@ def swap_norms(model: Model, norm: str, eps: float | None = None, groups: int | 
     for name, design in designs.items():
         _adopt_design(zoo_models[name], design)
     if not designs:
-        _mark_weights(model, norm)
+        _mark_weights(model, f"{norm}_{groups or DEFAULT_GROUPS}" if norm == "groupnorm" else norm)
     return model
 
 

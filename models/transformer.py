@@ -42,9 +42,10 @@ class Transformer(ZooModel):
         num_classes: int,
         embed_dim: int,
         num_heads: int,
+        act_layer: str,
         blocks: Iterable[Block],
     ) -> None:
-        super().__init__(design, in_chans, num_classes)
+        super().__init__(design, in_chans, num_classes, act_layer)
         check_patches(img_size, patch_size)
         self.num_features = self.head_hidden_size = self.embed_dim = embed_dim
         self.num_heads = num_heads

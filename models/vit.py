@@ -55,7 +55,7 @@ class VisionTransformer(TransformerClassifier):
             return Block(plan, attn=attention, mlp=Mlp(plan, mlp_ratio, act_layer, proj_drop_rate))
 
         blocks = [block(*pair) for pair in enumerate(calculate_drop_path_rates(drop_path_rate, depth), 1)]
-        super().__init__(design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, blocks)
+        super().__init__(design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, act_layer, blocks)
         self.num_prefix_tokens = int(class_token)
         self.dynamic_img_size = dynamic_img_size
         self.patch_embed.strict_img_size = not dynamic_img_size
@@ -63,6 +63,8 @@ class VisionTransformer(TransformerClassifier):
         # As in timm, the final norm follows the pooling where that is over patches.
         global_pool = choose("global_pool", global_pool, self.pools)
         self.norm_after_pool = global_pool not in ("token", "") if fc_norm is None else fc_norm
+        if fc_norm and design.final_norm == "none":
+            raise ValueError("fc_norm=True moves the final norm after the pooling, but there is none; set final_norm.")
         final_norm = design.make_norm(design.final_norm, embed_dim, single_token=self.norm_after_pool)
         self.norm = nn.Identity() if self.norm_after_pool else final_norm
         self.fc_norm = final_norm if self.norm_after_pool else nn.Identity()
@@ -70,7 +72,7 @@ class VisionTransformer(TransformerClassifier):
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         super().reset_classifier(num_classes, global_pool)
-        if self.norm_after_pool != (self.global_pool not in ("token", "")):
+        if self.design.final_norm != "none" and self.norm_after_pool != (self.global_pool not in ("token", "")):
             update_model_args(self, fc_norm=self.norm_after_pool)  # the norm stays where it was built
 
     def head_prefixes(self, weights: Mapping[str, Tensor]) -> tuple[str, ...]:

@@ -16,11 +16,11 @@ from sklearn.svm import SVC
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    paths = sorted(parser.parse_args().folder.glob("*-class*.png"))
+    paths = sorted(parser.parse_args().folder.glob("*-[0-9].png"))
     if not paths:
         parser.error("the folder holds no samples")
     samples = np.stack([np.asarray(Image.open(path).convert("L")).ravel() * (16 / 255) for path in paths])
-    asked = np.array([int(path.stem.rpartition("class")[2]) for path in paths])
+    asked = np.array([int(path.stem[-1]) for path in paths])
 
     # The judge learns from the validation fifth, which the DiT never trained on.
     digits = load_digits()

@@ -145,6 +145,17 @@ def test_mistakes_exit_2_with_the_cause(text, words, cli):
     assert [word for word in words if word not in error] == [], error
 
 
+def test_a_model_too_large_for_the_images(cli):
+    Path("c.yaml").write_text("model: {name: convnext_atto}\ndata: {name: digits}\ntrain: {steps: 1}")
+    assert "model.img_size" in cli("train", "--config=c.yaml", "--dry-run", code=2)
+
+
+def test_a_preset_warns_when_it_replaces_an_option_of_its_own_file(capsys):
+    Path("c.yaml").write_text(BASE + "preset: rezero\nmodel.qk_norm: cosine\nmodel.gate: rezero")
+    load_config("c.yaml")
+    assert "replaces model.qk_norm of" in capsys.readouterr().err
+
+
 def test_an_extends_cycle(cli):
     Path("a.yaml").write_text("extends: b.yaml")
     Path("b.yaml").write_text("extends: a.yaml")

@@ -1,6 +1,7 @@
 """Class folders as they really are, Tiny ImageNet's layout, class lists and subsets."""
 
 import io
+import json
 import shutil
 import unicodedata
 from pathlib import Path
@@ -165,3 +166,29 @@ def test_holdout_is_disjoint_stratified_and_the_default_without_validation(tmp_p
     assert load(name="digits", holdout=0.2, train_size=100).val.rows.tolist() == data.val.rows.tolist()
     alone = load(write_class_folders(tmp_path, counts=[("train", 10)]))
     assert (alone.val_name, alone.val.labels.tolist()) == ("holdout", [0, 1, 2])
+
+
+def test_eval_never_scores_a_holdout_that_the_run_may_have_trained_on(tmp_path, cli):
+    root = write_class_folders(tmp_path / "set", counts=[("train", 10)])
+    other = write_class_folders(tmp_path / "other", counts=[("fresh", 4)]) / "fresh"
+    cli(*train_arguments("run", "--data.name=folder", "--data.root=set", "--data.val_size=none"))
+    assert json.loads(cli("eval", "run", "--data.train_size=6"))["val_images"] == 3
+    assert json.loads(cli("eval", "run", f"--data.val_split={other}"))["val_images"] == 12
+    assert "val_split" in cli("eval", "run", "--data.holdout=none", code=2)
+    assert "trained on" in cli("eval", "run", f"--data.root={other}", code=2)
+    for name in ("cat", "dog", "eel"):
+        shutil.copy(other / name / f"{name}-3.png", root / "train" / name / "0.png")
+    assert "trained on" in cli("eval", "run", code=2)
+
+
+def test_layouts_that_would_be_misread(tmp_path, cli, capsys):
+    with pytest.raises(UserError, match="none is called train"):
+        load(write_class_folders(tmp_path / "intel", counts=[("seg_train", 4), ("seg_test", 2)]))
+    root = write_class_folders(tmp_path / "set", counts=[("train", 8), ("eval", 2)])
+    assert load(root).val_name == "holdout" and "among: eval" in capsys.readouterr().out
+    assert len(load(root, val_split="eval").val) == 6
+    with pytest.raises(UserError, match="no labelled split"):
+        load(name="digits", val_split="eval")
+    write_class_folders(tmp_path / "too-high", counts=[("PetImages", 8)])
+    options = ["--data.name=folder", "--data.root=too-high", "--data.val_size=none"]
+    assert "only 'PetImages'" in cli(*train_arguments("run", *options), code=2)

@@ -88,6 +88,12 @@ def test_each_family_takes_real_updates(model, optimizer, cli):
     assert json.loads(cli("eval", run))["val/loss"] == read_summary(run)["val/loss"]
 
 
+def test_gradient_checkpointing_leaves_batchnorms_statistics_as_they_are(cli):
+    for enabled in ("true", "false"):
+        cli(*train_arguments(enabled, "--model.norm=batchnorm", f"--train.grad_checkpointing={enabled}"))
+    assert_close(weights("true"), weights("false"))
+
+
 def test_the_stored_config_repeats_the_run_and_the_seed_matters(cli):
     cli(*train_arguments("first", *RANDOM, "--preset=vit-22b", "--model.norm=dyt"))
     cli("train", "--config=first/config.yaml", "--out=second")
@@ -147,8 +153,9 @@ def test_a_run_is_never_overwritten_or_shared(cli):
 def test_fine_tuning_from_a_run_folder(cli):
     cli(*train_arguments("first", "--data.classes=[0,1,2]", "--model.norm=rmsnorm"))
     frozen = ["--model.pretrained=first", "--optim.lr=0"]
-    cli(*train_arguments("same", *frozen, "--data.classes=3"))
-    assert read_summary("same")["val/loss_init"] == read_summary("first")["val/loss"]
+    for index, source in enumerate(["first", "first/model/model.safetensors", "first/checkpoints/step-00000006.pt"]):
+        cli(*train_arguments(f"same{index}", f"--model.pretrained={source}", "--data.classes=3"))
+        assert read_summary(f"same{index}")["val/loss_init"] == read_summary("first")["val/loss"]
 
     cli(*train_arguments("other", *frozen, "--data.classes=[7,8,9]", "--model.img_size=12"))
     first, other = load_exported("first"), load_exported("other")

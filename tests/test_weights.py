@@ -50,7 +50,9 @@ ROUTES = {
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("change", [{"placement": "ln-scaling"}, {"norm": "affine"}, {"norm_eps": 0.1}])
+@pytest.mark.parametrize(
+    "change", [{"placement": "ln-scaling"}, {"norm": "affine"}, {"norm_eps": 0.1}, {"act_layer": "relu"}]
+)
 def test_another_design_is_refused_even_where_all_keys_match(route, family, change):
     file = save(tiny(family, placement="pre"))
     with pytest.raises(WeightsMismatchError, match=f"{next(iter(change))} is .* transfer=True"):

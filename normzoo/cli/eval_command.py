@@ -1,12 +1,14 @@
 import argparse
 import json
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
 
+from ..config.layers import parse_overrides
 from ..data.batches import EvalBatches
 from ..data.dataset import Data, load_data
 from ..data.subsets import balanced
@@ -45,7 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, overrides: list[str]) -> int:
     console.stderr = True  # standard output is for the result
     try:
-        result = _evaluate(args, open_run(args.run, args.step, overrides, ("data.", *SAMPLING_KEYS)))
+        result = _evaluate(
+            args, open_run(args.run, args.step, overrides, ("data.", *SAMPLING_KEYS)), parse_overrides(overrides)
+        )
     finally:
         console.stderr = False
     json.dump(strict(result), sys.stdout, indent=2, ensure_ascii=False)
@@ -53,21 +57,25 @@ def run(args: argparse.Namespace, overrides: list[str]) -> int:
     return 0
 
 
-def _evaluate(args: argparse.Namespace, saved: SavedRun) -> dict[str, Any]:
+def _evaluate(args: argparse.Namespace, saved: SavedRun, given: Collection[str]) -> dict[str, Any]:
     config = saved.config
     if args.features and config.diffusion is None:
         raise UserError("--features compares generated images with real ones, but this run is a classifier's.")
-    if args.samples and not args.features:
-        raise UserError("--samples has no effect without --features.")
+    if not args.features and (args.samples or any(key.startswith("diffusion.") for key in given)):
+        raise UserError("--samples and diffusion.* have no effect without --features.")
     data = load_data(config.data)
     if data.classes != saved.classes:
         raise UserError(
             "This data has other classes than the run was trained on, so its labels would mean other things."
         )
-    trained_with = saved.folder.stored_config().data
-    carving = [(data_config.holdout, data_config.subset_seed) for data_config in (config.data, trained_with)]
-    if data.val_name == "holdout" and carving[0] != carving[1]:
-        raise UserError("Another data.holdout or data.subset_seed would score images that the run trained on.")
+    recorded = saved.folder.read_json(saved.folder.data)
+    if data.holdout_fingerprint not in (None, recorded["holdout_fingerprint"]):
+        raise UserError(
+            "The images that would be held out are not those that the run held out, so it may have trained on them. "
+            "To score a folder of other images, name it with --data.val_split."
+        )
+    if data.holdout_fingerprint and "data.holdout" in given and not config.data.holdout:
+        raise UserError("This data set has no validation split but the holdout. Name a folder with --data.val_split.")
     workers = choose_workers(config.data.workers, data.is_streamed)
     distance = _frechet(saved, data, args.features, args.samples, workers) if args.features else {}
     batches = EvalBatches(data.val, saved.inputs, config.train.batch_size // config.train.accumulation)
@@ -76,7 +84,7 @@ def _evaluate(args: argparse.Namespace, saved: SavedRun) -> dict[str, Any]:
         "step": saved.step,
         "val_split": data.val_name,
         "val_images": len(data.val),
-        "same_data_as_run": data.fingerprint == saved.folder.read_json(saved.folder.data)["fingerprint"],
+        "same_data_as_run": data.fingerprint == recorded["fingerprint"],
         **{f"val/{name}": value for name, value in scores.items()},
         **distance,
     }

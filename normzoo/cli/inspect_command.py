@@ -106,6 +106,8 @@ def _plan_variants(
         key, _, values = comparison.partition("=")
         if not values:
             raise UserError(f"--compare takes KEY=A,B, as in model.placement=pre,post; not {comparison!r}.")
+        if key.startswith(("optim.", "train.")) and not args.lr_range:
+            raise UserError(f"--compare {key} changes nothing at initialisation; it needs --lr-range.")
         axes.append([f"{key}={value.strip()}" for value in re.split(r",(?![^\[]*\])", values)])
     if math.prod(map(len, axes)) > MAX_VARIANTS:
         raise UserError(

@@ -1,4 +1,5 @@
 import argparse
+import re
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from . import at_least
 
 SAMPLING_KEYS = ("diffusion.sample", "diffusion.guidance", "train.batch_size", "train.threads")
 _GRID_COLUMNS = 8
+_NAME_LENGTH = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +53,8 @@ def run(args: argparse.Namespace, overrides: list[str]) -> int:
     else:
         out.mkdir(parents=True, exist_ok=True)
         for index, image in enumerate(image for batch in batches for image in batch):
-            to_picture(image).save(out / f"{index:06}-class{labels[index]}.png")
+            name = re.sub(r"\W+", "_", saved.classes[labels[index]])[:_NAME_LENGTH]
+            to_picture(image).save(out / f"{index:06}-{name}.png")
     say(f"Wrote {count} samples to {out}")
     return 0
 

@@ -43,7 +43,7 @@ class Origins:
     def error(self, keys: str | Sequence[str], problem: str) -> UserError:
         keys = [keys] if isinstance(keys, str) else keys
         places = [f"{key} (in {self.of_key[key]})" if key in self.of_key else key for key in keys]
-        return UserError(f"{', '.join(places) or self.file}: {problem.rstrip('.')}.")
+        return UserError(f"{', '.join(places) or self.file}: {problem}{'' if problem.endswith(('.', '?')) else '.'}")
 
     def section_error(self, section: str, problem: str) -> UserError:
         """Blames those of the section's keys that the problem's first sentence names."""
@@ -90,7 +90,13 @@ def _layers(files: list[tuple[Path, Layer]], command_line: Layer) -> Iterator[tu
     for file, layer in files:
         yield layer, str(file)
         if "preset" in layer and "preset" not in command_line and layer["preset"] != layer.get("applied_preset"):
-            yield from _preset(layer["preset"], file.parent, str(file))
+            for preset, origin in _preset(layer["preset"], file.parent, str(file)):
+                if lost := [
+                    key for key in layer if _is_model_argument(key) and preset.get(key, layer[key]) != layer[key]
+                ]:
+                    warning = f"{origin} replaces {', '.join(lost)} of {file}. Override on the command line to keep it."
+                    print(f"normzoo: warning: {warning}", file=sys.stderr)
+                yield preset, origin
     if "preset" in command_line:
         yield from _preset(command_line.pop("preset"), Path.cwd(), COMMAND_LINE)
     yield command_line, COMMAND_LINE

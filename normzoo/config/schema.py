@@ -29,6 +29,7 @@ ALTERNATIVES = (
     ("train.epochs", "train.steps"),
     ("optim.warmup_steps", "optim.warmup_epochs", "optim.warmup_fraction"),
     ("data.train_size", "data.per_class"),
+    ("data.holdout", "data.val_split"),
 )
 
 
@@ -88,6 +89,9 @@ class DataConfig(Section):
     holdout: Annotated[Positive | None, OFF] = None
     """Validate on this share (below 1) or number of the training images, and leave the test set alone.
     A data set without a validation split holds out 0.1."""
+    val_split: Annotated[str | None, AUTO] = None
+    """For class folders: the folder to validate on, under the data's or as a full path. For parquet: the split.
+    Auto: the first of `val`, `valid`, `validation` and `test`."""
     val_size: Annotated[Count | None, OFF] = None
     """Validate on a class-balanced subset of this many images."""
     subset_seed: Whole = 0
@@ -172,7 +176,8 @@ class TrainConfig(Section):
     batch_size: Count = 128
     """Images for each update, over all processes and accumulation steps."""
     accumulation: Count = 1
-    """Split each process's share of the batch into this many passes, to save memory."""
+    """Split each process's share of the batch into this many passes, to save memory.
+    BatchNorm and ActNorm take their statistics from one pass."""
     label_smoothing: Decay = 0.0
     """For the training loss only."""
     z_loss: NonNegative = 0.0

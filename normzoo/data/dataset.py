@@ -32,6 +32,7 @@ class Data:
     val: Split
     val_name: str  # the source's split, or "holdout"
     fingerprint: str
+    holdout_fingerprint: str | None  # of all that is held out, before `val_size`
     skipped: list[str]
 
     @property
@@ -42,6 +43,7 @@ class Data:
         """As `data.json` holds it."""
         return {
             "fingerprint": self.fingerprint,
+            "holdout_fingerprint": self.holdout_fingerprint,
             "train_images": len(self.train),
             "val_images": len(self.val),
             "val_split": self.val_name,
@@ -56,9 +58,13 @@ def load_data(config: DataConfig) -> Data:
     classes, seed = [source.classes[label] for label in kept], config.subset_seed
     train = subsets.keep_classes(source.train, kept)
 
+    if config.val_split and (source.val is None or source.val_name != Path(config.val_split).name):
+        raise UserError(f"data.val_split: {config.name} has no labelled split called {config.val_split!r}.")
+    holdout_fingerprint = None
     if config.holdout or source.val is None:
         val_name = "holdout"
         train, val = subsets.hold_out(train, classes, config.holdout or DEFAULT_HOLDOUT, seed)
+        holdout_fingerprint = _fingerprint(classes, [val])
     else:
         val_name, val = source.val_name, subsets.keep_classes(source.val, kept)
     if config.train_size:
@@ -74,18 +80,26 @@ def load_data(config: DataConfig) -> Data:
     if cache is None:
         cache = _decoded_bytes(train) + _decoded_bytes(val) <= CACHE_BYTES
     skipped: list[str] = []
-    fingerprint = hashlib.sha256(repr(classes).encode())
-    splits = []
+    splits, readable_splits = [], []
     for role, split in (("training", train), ("validation", val)):
         readable, pixels = _decode(split, cache, config.on_error == "skip", skipped)
         if not len(readable):
             raise UserError(f"There are no {role} images of the chosen classes.")
-        for row, label in zip(readable.rows.tolist(), readable.labels.tolist(), strict=True):
-            fingerprint.update(b"|%s %d " % (role.encode(), label) + readable.images.identity(row))
+        readable_splits.append(readable)
         splits.append(Split.whole(pixels, readable.labels) if pixels else readable)
     if skipped:
         say(f"Skipped {len(skipped)} unreadable images, which data.json lists; the first is {skipped[0]}")
-    return Data(classes, splits[0], splits[1], val_name, fingerprint.hexdigest()[:16], skipped)
+    return Data(
+        classes, splits[0], splits[1], val_name, _fingerprint(classes, readable_splits), holdout_fingerprint, skipped
+    )
+
+
+def _fingerprint(classes: list[str], splits: list[Split]) -> str:
+    digest = hashlib.sha256(repr(classes).encode())
+    for index, split in enumerate(splits):
+        for row, label in zip(split.rows.tolist(), split.labels.tolist(), strict=True):
+            digest.update(b"|%d %d " % (index, label) + split.images.identity(row))
+    return digest.hexdigest()[:16]
 
 
 def _try_reading(split: Split, row: int) -> Tensor | UnreadableImageError:

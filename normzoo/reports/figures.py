@@ -158,7 +158,8 @@ def inspection_figure(variants: Mapping[str, dict[str, Any]]) -> Figure:
             if ramp["breaks_at"]:
                 axes.axvline(ramp["breaks_at"], **style | {"linewidth": 0.7})
         _label(axes, "learning rate (vertical: breaks)", "training loss, smoothed", may_be_log=False)
-        starts = [ramp["losses"][0] for ramp in ramps if math.isfinite(ramp["losses"][0])]
-        axes.set(xscale="log", ylim=(0, 2 * max(starts, default=1)))
+        axes.set_xscale("log")
+        if finite := [ramp["smoothed_losses"] for ramp in ramps if math.isfinite(ramp["losses"][0])]:
+            axes.set_ylim(0.95 * min(map(min, finite)), 1.25 * max(losses[0] for losses in finite))
     _legend(figure, list(variants), panels[0].lines)
     return figure

@@ -42,7 +42,10 @@ class Monitor:
     ) -> None:
         if every < 1:
             raise ValueError(f"every must be at least 1, not {every}.")
-        named = find_blocks(model) if blocks is None else {name: model.get_submodule(name) for name in blocks}
+        try:
+            named = find_blocks(model) if blocks is None else {name: model.get_submodule(name) for name in blocks}
+        except AttributeError as error:
+            raise ValueError(f"blocks names a module that the model lacks: {error}.") from None
         if not named:
             raise ValueError(f"Found no blocks in this {type(model).__name__}. Name them with blocks=[...].")
         self.block_names = list(named)

@@ -1,7 +1,7 @@
 """Which layer and signal went wrong first, and which options address that signal."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,7 @@ LIMITS = (
     Limit(
         "stream_rms",
         "the residual stream grew very large",
-        ("a norm that bounds it (model.placement=sandwich or res-post)", "model.gate=layerscale", _RATE),
+        ("model.placement=sandwich or res-post", "model.gate=layerscale", _RATE),
         above=_LARGE_STREAM,
     ),
     Limit(
@@ -51,7 +51,24 @@ LIMITS = (
         below=1.0,
     ),
 )
-_NON_FINITE_REMEDIES = (_RATE, "optim.clip_grad=1", "a norm, if model.norm is none", "train.precision=bf16 or fp32")
+_NON_FINITE_REMEDIES = (_RATE, "optim.clip_grad=1", "a model.norm other than none", "train.precision=bf16 or fp32")
+
+
+_IS_MOOT: dict[str, Callable[[Mapping[str, Any]], Any]] = {
+    "optim.clip_grad=1": lambda config: config["optim.clip_grad"],
+    "train.precision=bf16 or fp32": lambda config: config["train.precision"] != "fp16",
+    "a model.norm other than none": lambda config: config.get("model.norm") != "none",
+    "a larger model.gate_init": lambda config: config.get("model.gate", "none") == "none",
+    "model.qk_norm=layernorm or cosine": lambda config: config.get("model.qk_norm", "none") != "none",
+}
+
+
+def _is_open(remedy: str, config: Mapping[str, Any]) -> bool:
+    """Whether the run can take this remedy, and has not yet."""
+    if "model." in remedy and "model.placement" not in config:  # not a zoo model
+        return False
+    key, _, values = remedy.partition("=")
+    return not (_IS_MOOT[remedy](config) if remedy in _IS_MOOT else config.get(key) in values.split(" or "))
 
 
 def _finding(step: int, layer: str, signal: str, value: float | None, meaning: str, remedies: Sequence[str]) -> Finding:
@@ -94,7 +111,8 @@ def trace_non_finite(step: int, metrics: Mapping[str, float], block_names: Seque
     if outputs := sorted([*broken("stream_max"), *broken("attn_max_logit")]):
         layer, input_size = block_names[outputs[0]], by_block(metrics, "stream_max").get(outputs[0] - 1, 0.0)
         if outputs[0] in broken("attn_max_logit") and input_size < _LARGE_STREAM:
-            return _finding(step, layer, "attn_max_logit", None, "its attention logits are not finite", _QK_NORM)
+            remedies = (*_QK_NORM, *_NON_FINITE_REMEDIES)
+            return _finding(step, layer, "attn_max_logit", None, "its attention logits are not finite", remedies)
         return _finding(step, layer, "stream_max", None, "values first stop being finite here", _NON_FINITE_REMEDIES)
     gradients = broken("grad_norm")
     if gradients and math.isfinite(metrics["train/loss"]):
@@ -104,12 +122,19 @@ def trace_non_finite(step: int, metrics: Mapping[str, float], block_names: Seque
 
 
 def write_post_mortem(
-    step: int, reason: str, origin: Finding | None, warnings: Sequence[Finding], last_good_checkpoint: str | None
+    step: int,
+    reason: str,
+    origin: Finding | None,
+    warnings: Sequence[Finding],
+    last_good_checkpoint: str | None,
+    config: Mapping[str, Any],
 ) -> dict[str, Any]:
     """`layer` and `signal` are where a non-finite value arose, or else the earliest of the warnings."""
     findings = [*sorted(warnings, key=lambda finding: finding["step"]), *([origin] if origin else [])]
     first = origin or (findings[0] if findings else {})
-    remedies = [remedy for finding in findings for remedy in finding["remedies"]]
+    # Later findings are mostly consequences of the first.
+    causes = [finding for finding in findings if finding["step"] == findings[0]["step"] or finding is origin]
+    remedies = [remedy for finding in causes for remedy in finding["remedies"] if _is_open(remedy, config)]
     return {
         "step": step,
         "reason": reason,

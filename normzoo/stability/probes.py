@@ -47,27 +47,37 @@ def ratio(numerator: float, denominator: float) -> float:
 
 
 @contextlib.contextmanager
+def scratch_buffers(model: nn.Module) -> Iterator[None]:
+    """Within it the model works on copies of its buffers."""
+    saved = [(module, dict(module._buffers)) for module in model.modules() if module._buffers]
+    for module, buffers in saved:
+        module._buffers.update({name: buffer.clone() for name, buffer in buffers.items() if buffer is not None})
+    try:
+        yield
+    finally:
+        for module, buffers in saved:
+            module._buffers.update(buffers)
+
+
+@contextlib.contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """Runs the model eagerly and without dropout, then restores its mode, its buffers and the random state.
 
     BatchNorm keeps its mode, so that it normalises as it does in training.
     """
-    saved = [(module, module.training, dict(module._buffers)) for module in model.modules()]
+    modes = {module: module.training for module in model.modules()}
     devices = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-    was_training = model.training
     model.eval()
-    for module, is_training, buffers in saved:
+    for module, is_training in modes.items():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.training = is_training
-        module._buffers.update({name: buffer.clone() for name, buffer in buffers.items() if buffer is not None})
     try:
-        with torch.random.fork_rng(devices), torch.compiler.set_stance("force_eager"):
+        with scratch_buffers(model), torch.random.fork_rng(devices), torch.compiler.set_stance("force_eager"):
             yield
     finally:
-        model.train(was_training)
-        for module, is_training, buffers in saved:
+        model.train(modes[model])  # some timm models clear their caches here
+        for module, is_training in modes.items():
             module.training = is_training
-            module._buffers.update(buffers)
 
 
 def token_similarity(tokens: Tensor) -> float:

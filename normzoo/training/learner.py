@@ -13,6 +13,7 @@ from ..config.schema import Config
 from ..data.draws import generator
 from ..errors import UserError
 from ..models.layers.residual import Block
+from ..stability.probes import scratch_buffers
 from ..tasks.base import Examples, Task
 from .ema import Ema
 from .optimizer import create_optimizer, set_learning_rate
@@ -51,6 +52,10 @@ class Learner:
         with self.accelerator.autocast():
             return self.wrapped(*inputs)
 
+    def _counting_batches_once(self) -> contextlib.AbstractContextManager[None]:
+        """Gradient checkpointing runs each block again, which would update BatchNorm's statistics twice."""
+        return scratch_buffers(self.model) if self.config.train.grad_checkpointing else contextlib.nullcontext()
+
     def update(self, step: int, examples: Examples, lr: float) -> Update:
         accelerator, passes = self.accelerator, self.config.train.accumulation
         if self.compiles_at(step):
@@ -66,7 +71,8 @@ class Learner:
             part = {name: values.chunk(passes)[index] for name, values in examples.items()}
             with accelerator.no_sync(self.wrapped) if index < passes - 1 else contextlib.nullcontext():
                 part_loss = self.task.loss(self._forward, part) / passes
-                accelerator.backward(part_loss)
+                with self._counting_batches_once():
+                    accelerator.backward(part_loss)
             loss += part_loss.detach()
 
         accelerator.unscale_gradients()

@@ -52,6 +52,14 @@ def model_folder(path: Path) -> Path:
     raise UserError(f"{path} is neither a run folder nor a model folder: it has no config.json.")
 
 
+def _folder_describing(weights: Path) -> Path | None:
+    """The model folder that has the sizes and input format for a run's checkpoint or a saved model's file."""
+    if (weights.parent.parent / "config.yaml").is_file() and weights.parent.name == "checkpoints":
+        return model_folder(weights.parent.parent)
+    description = weights.with_name("config.json")
+    return weights.parent if description.is_file() and b'"architecture"' in description.read_bytes() else None
+
+
 def find_model(config: ModelConfig) -> ModelSource:
     """Raises ValueError for a name or path that leads nowhere."""
     name, weights_file = config.name, None
@@ -63,6 +71,8 @@ def find_model(config: ModelConfig) -> ModelSource:
             name = f"local-dir:{model_folder(path)}"
         else:
             weights_file = str(path)
+            if (folder := _folder_describing(path)) is not None:
+                name = f"local-dir:{folder}"
     if name is None:
         raise ValueError("model.name is required; `normzoo list models` shows the zoo's")
     if refused := [key for key in _LOADER_ARGUMENTS if key in config.arguments]:
@@ -104,9 +114,8 @@ def create_model(
     if source.is_zoo or source.pretrained_cfg.get("fixed_input_size"):
         arguments["img_size"] = inputs.size
     if source.weights_file:
-        arguments["pretrained_cfg_overlay"] = arguments.get("pretrained_cfg_overlay", {}) | {
-            "file": source.weights_file
-        }
+        from_file = {"file": source.weights_file, "source": None}
+        arguments["pretrained_cfg_overlay"] = arguments.get("pretrained_cfg_overlay", {}) | from_file
     return timm.create_model(source.name, pretrained=load_weights and bool(config.pretrained), **arguments)
 
 

@@ -100,7 +100,7 @@ def resolve(config: Config, origins: Origins) -> Plan:
     if isinstance(model, ZooModel):
         design = model.design
         config = config.updated("model", norm=design.norm, placement=design.placement, gate=design.gate)
-    return Plan(config, source, inputs, _count_flops(model, inputs))
+    return Plan(config, source, inputs, _count_flops(model, inputs, origins))
 
 
 def _resolve_data(config: Config) -> Config:
@@ -176,11 +176,15 @@ def _resolve_task(config: Config, source: ModelSource, origins: Origins) -> Conf
     return config
 
 
-def _count_flops(model: Any, inputs: InputFormat) -> int:
+def _count_flops(model: Any, inputs: InputFormat, origins: Origins) -> int:
     images = torch.empty(2, inputs.channels, inputs.size, inputs.size, device="meta")
     try:
         with FlopCounterMode(display=False) as counter:
             model.requires_grad_(False).eval()(images)
-    except Exception:  # not every model or user's norm runs on the meta device
-        return 0
+    except Exception as error:
+        if type(error) in (RuntimeError, AssertionError) and "meta" not in str(error).lower():
+            raise origins.error(
+                "model.img_size", f"the model cannot take {inputs.size}-pixel images: {error}"
+            ) from None
+        return 0  # not every model or user's norm runs on the meta device
     return counter.get_total_flops() // len(images)

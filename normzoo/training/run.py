@@ -12,6 +12,7 @@ from accelerate.utils import broadcast_object_list
 from ..data.dataset import Data, load_data
 from ..errors import UserError
 from ..models.base import ZooModel
+from ..models.discovery import find_norms
 from ..stability.outcome import beats_prior
 from ..stability.postmortem import post_mortem_lines
 from ..tasks.sampling import import_diffusers
@@ -41,6 +42,8 @@ def train(plan: Plan, name: str, resume: bool = False, replay: Path | None = Non
     accelerator = hardware.create_accelerator(config.train)
     with accelerator.local_main_process_first():
         data = load_data(config.data)
+        if config.diffusion is None and len(data.classes) < 2:
+            raise UserError(f"A classifier needs two classes or more, but the data has only {data.classes[0]!r}.")
         plan = plan.for_data(len(data.train))
         model = create_trainable_model(config, plan.source, plan.inputs, data.classes)
     if replay is not None:
@@ -125,6 +128,8 @@ def _announce(loop: Loop, plan: Plan, data: Data) -> None:
         f"warmup, on {loop.accelerator.num_processes} × {loop.accelerator.device.type} with {train.threads} threads, "
         f"{train.precision}{', compiled' if train.compile else ''}"
     )
+    if train.accumulation > 1 and any(norm.kind in ("batchnorm", "actnorm") for norm in find_norms(loop.plain_model)):
+        say(f"Note: with train.accumulation={train.accumulation}, batch statistics come from a part of each batch.")
     say(f"Run folder: {loop.folder.path}" + (f", resumed after step {loop.step}" if loop.step else ""))
 
 

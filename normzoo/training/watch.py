@@ -97,7 +97,8 @@ class Watch:
                 metrics = self.monitor.measure(*inputs) | {"train/loss": loss}
             self._note_warnings(step, metrics)
             origin = origin or trace_non_finite(step, metrics, self.monitor.block_names)
-        return write_post_mortem(step, failure.reason, origin, list(self.warnings.values()), checkpoint)
+        warnings, config = list(self.warnings.values()), self.learner.config.flat()
+        return write_post_mortem(step, failure.reason, origin, warnings, checkpoint, config)
 
     def state(self) -> dict[str, Any]:
         counts = {"exploded_steps": self.exploded_steps, "stalled_steps": self.stalled_steps}

@@ -1,6 +1,7 @@
 """Images in a folder for each class, and the ImageNet relatives that are stored that way."""
 
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
@@ -16,6 +17,10 @@ from ..images import FileImages, Source, Split
 VAL_NAMES = ("val", "valid", "validation", "test")
 _EXTENSIONS = {"jpg", "jpeg", "jpe", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "avif", "ppm", "pgm"}
 _LITTER = ("__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini")
+_SPLIT_WORD = re.compile(
+    r"^(train(ing)?|val|valid|validation|test(ing)?)([-_ ](set|data|images))?$|[-_ ](train|test|val)$"
+)
+_MOST_SPLITS = 4
 _TINY_ANNOTATIONS = "val_annotations.txt"
 
 
@@ -91,8 +96,12 @@ def _split(folder: Path, files: dict[str, list[str]], classes: list[str]) -> Spl
 
 def load_folder(root: Path, config: DataConfig) -> Source:
     splits = {name.lower(): path for name, path in _subfolders(root).items()}
-    if "train" not in splits and splits.keys() & {*VAL_NAMES, "training"}:
-        raise UserError(f"{root} has no folder called train; it has {', '.join(splits)}.")
+    # In a longer list of folders, "bullet_train" is a class.
+    looks_like_splits = len(splits) <= _MOST_SPLITS and any(map(_SPLIT_WORD.search, splits))
+    if "train" not in splits and (looks_like_splits or splits.keys() & set(VAL_NAMES)):
+        raise UserError(
+            f"{root} seems to hold splits ({', '.join(list(splits)[:5])}), but none is called train. Rename that one."
+        )
     train_folder = splits.get("train", root)
     train_files = _files_by_class(train_folder)
     if not train_files:
@@ -102,16 +111,22 @@ def load_folder(root: Path, config: DataConfig) -> Source:
     classes = list(train_files)
     train = _split(train_folder, train_files, classes)
 
-    val_folder = next((splits[name] for name in VAL_NAMES if name in splits), None)
+    val_folder = root / Path(config.val_split).expanduser() if config.val_split else _find_val_folder(splits, classes)
     if val_folder is None:
-        return Source(classes, train, None)
-    if val_folder.name.lower() == "test" and not _subfolders(val_folder).keys() & set(classes):
-        say(f"{val_folder} has no folder of a training class, so it is taken as unlabelled and not used.")
+        if "train" in splits and len(splits) > 1:
+            others = ", ".join(path.name for name, path in splits.items() if name != "train")
+            say(f"No labelled validation folder was recognised among: {others}. Name one with data.val_split.")
         return Source(classes, train, None)
     val = _split(val_folder, _files_by_class(val_folder), classes)
     if not len(val):
         raise UserError(f"{val_folder} holds no images. Fill or remove it.")
     return Source(classes, train, val, val_folder.name)
+
+
+def _find_val_folder(splits: dict[str, Path], classes: list[str]) -> Path | None:
+    name = next((name for name in VAL_NAMES if name in splits), None)
+    is_unlabelled = name == "test" and not _subfolders(splits[name]).keys() & set(classes)
+    return None if name is None or is_unlabelled else splits[name]
 
 
 def _holds_imagenet_classes(folder: Path) -> bool:

@@ -160,7 +160,7 @@ def load_parquet(root: Path, config: DataConfig) -> Source:
     if not found or -1 in found:
         raise UserError(f"The training files in {root} are empty or have unlabelled rows (label -1).")
     classes = [normal_name(str(name)) for name in names or found]
-    for val_name in VAL_NAMES:
+    for val_name in [config.val_split] if config.val_split else VAL_NAMES:
         val = [_read_shard(path) for path in files.get(val_name, [])]
         if any(label != -1 for shard in val for label in shard.labels.tolist()):  # -1 marks a hidden label
             return Source(classes, _split(train, classes, names), _split(val, classes, names), val_name)
