@@ -1,6 +1,6 @@
 # A small ConvNeXt on CIFAR-10, in minutes on a CPU.
 # Source: ours.
-# Result: 86.2% test accuracy in 7 min 16 s on 2 cores (docs/results.md has the method).
+# Result: 86.2% test accuracy in 7 min 3 s on 2 cores (docs/results.md has the method).
 model: {name: convnext_micro_nz}
 data: {name: cifar10}
 augment: {crop: pad, padding: 2, flip: true}

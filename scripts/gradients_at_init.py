@@ -1,6 +1,6 @@
 """Gradients at initialisation under pre-norm and post-norm (Xiong et al., 2020), from normzoo's blocks.
 
-Prints the table in docs/stability.md, which also describes the set-up.
+Prints the figures in docs/results.md, which also describes the set-up.
 """
 
 import argparse

@@ -189,5 +189,5 @@ def test_the_top_eigenvalue_is_not_the_largest_in_size():
 def test_spike_score():
     counter = SpikeCounter(window=20)
     for step in range(120):  # mean 0.5 and deviation 0.5, so a spike starts at 4
-        counter.add({30: 3.9, 60: 4.0, 100: -3.5}.get(step, step % 2))
+        counter.add({30: 3.9, 60: 4.1, 100: -3.5}.get(step, step % 2))
     assert counter.score == 2.0

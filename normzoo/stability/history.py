@@ -5,8 +5,6 @@ from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 SPIKE_DEVIATIONS = 7
 _SPIKE_WINDOW = (20, 1000)  # a tenth of the run, within these bounds
 _RECENT_WINDOW = (1, 50)
@@ -30,10 +28,11 @@ class SpikeCounter:
         if not math.isfinite(value):  # an fp16 step that the loss scaler skipped
             return
         if len(self.values) == self.window:
-            before = np.array(self.values)
-            distance = abs(value - before.mean())
+            # Plain Python: this runs at every step, and numpy's overhead would exceed the work.
+            mean = fmean(self.values)
+            deviation = math.dist(self.values, [mean] * self.window) / math.sqrt(self.window)
             self.scored += 1
-            self.spikes += bool(distance > 0 and distance >= SPIKE_DEVIATIONS * before.std())
+            self.spikes += value != mean and abs(value - mean) >= SPIKE_DEVIATIONS * deviation
             del self.values[0]
         self.values.append(value)
 

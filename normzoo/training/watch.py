@@ -1,5 +1,6 @@
 """The trainer's use of the stability instruments: probing, deciding when a run has failed, and saying why."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,10 +55,9 @@ class Watch:
         if not self.config.every:
             return {}
 
-        with self.learner.accelerator.autocast():
-            metrics = self.monitor.step(
-                *self.learner.last_inputs[0], force=has_jumped and "train/loss" not in self.warnings
-            )
+        force = has_jumped and "train/loss" not in self.warnings
+        with self.learner.accelerator.autocast() if force or self.monitor.is_due(step) else contextlib.nullcontext():
+            metrics = self.monitor.step(*self.learner.last_inputs[0], force=force)
         if metrics:
             self._note_warnings(step, metrics)
             if has_jumped:
