@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import os
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,18 +43,32 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, whose file takes the place of `path` once it is safely on disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yields a temporary path, whose file then takes the place of `path`. A durable one survives a power cut."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
+        if durable:
+            flush_to_disk(partial)
         partial.replace(path)
+        if durable:
+            flush_to_disk(path.parent)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) if error.errno else error from None
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
+def flush_to_disk(path: Path) -> None:
+    """A file's content, or a folder's names."""
+    with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():  # not every system can
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_text(path: Path, text: str, durable: bool = True) -> None:
+    with replacing(path, durable) as partial:
         partial.write_text(text, encoding="utf-8")

@@ -14,7 +14,8 @@ COMMANDS = {
     "eval": "Score a run's model on validation data.",
     "sample": "Draw images from a run's DiT.",
     "inspect": "Look at a model's stability before training it, with variants side by side.",
-    "report": "Write one HTML page that compares runs.",
+    "sweep": "Run a wandb sweep file on this machine, with no account.",
+    "report": "Compare runs, or sum up a sweep.",
     "list": "Show the models, norms, placements, recipes and more that are on offer.",
 }
 

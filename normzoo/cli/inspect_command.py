@@ -12,13 +12,12 @@ from ..data.dataset import Data, load_data
 from ..errors import UserError
 from ..files import user_path, write_text
 from ..models.description import text_table
-from ..models.design import RefusedCombinationError
 from ..reports.figures import inspection_figure
 from ..stability import inspection
 from ..stability.lr_range import ramp
 from ..terminal import say
 from ..training import hardware
-from ..training.resolve import Plan, resolve
+from ..training.resolve import Plan, is_refusal, resolve
 from ..training.run_folder import FORMAT_VERSION, fresh_folder, strict
 from . import at_least
 
@@ -125,7 +124,7 @@ def _plan_variants(
                 config, origins = config_from_defaults(_NO_DATA | {"model.name": model_name}, [*overrides, *settings])
             plans[label or config.model.name or "model"] = resolve(config, origins)
         except UserError as error:
-            if not isinstance(error.__cause__, RefusedCombinationError):  # a misspelling stops everything
+            if not is_refusal(error):  # a misspelling stops everything
                 raise
             refused[label] = str(error)
     if not plans:

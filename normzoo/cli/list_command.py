@@ -6,7 +6,7 @@ from pathlib import Path
 
 from timm.optim import list_optimizers
 
-from ..config.loading import PRESETS, RECIPES, Origins, import_modules, packaged
+from ..config.loading import PRESETS, RECIPES, SWEEPS, Origins, import_modules, packaged
 from ..data.sources import SOURCES
 from ..errors import UserError
 from ..models.catalog import MODELS
@@ -41,6 +41,7 @@ _TOPICS: dict[str, Callable[[], dict[str, str]]] = {
     "gates": lambda: {name: GATES[name].summary for name in GATES.names()},
     "presets": lambda: _headlines(PRESETS),
     "recipes": lambda: _headlines(RECIPES),
+    "sweeps": lambda: _headlines(SWEEPS),
     "data": lambda: dict.fromkeys([*SOURCES, "hf:owner/name"], ""),
     "optimizers": lambda: dict(list_optimizers(with_description=True)),  # type: ignore[arg-type]
 }

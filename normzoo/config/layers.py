@@ -1,6 +1,7 @@
 """One layer of settings, from a file or the command line, as dotted keys."""
 
 import difflib
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,13 +26,20 @@ _MAY_BE_EMPTY = ("model.global_pool",)
 
 
 def read_layer(path: Path) -> Layer:
-    tree = parse_yaml(read_text(path, MAX_BYTES), str(path))
+    return dict(_parse_layer(read_text(path, MAX_BYTES), str(path)))
+
+
+@functools.lru_cache(maxsize=64)  # a sweep reads its base for each trial
+def _parse_layer(text: str, origin: str) -> Layer:
+    tree = parse_yaml(text, origin)
     if not isinstance(tree, dict):
-        raise UserError(f"{path}: expected `key: value` lines, such as `model: {{name: ...}}`.")
-    return _flatten(list(tree.items()), str(path))
+        raise UserError(f"{origin}: expected `key: value` lines, such as `model: {{name: ...}}`.")
+    if {"method", "parameters"} <= tree.keys():
+        raise UserError(f"{origin} is a sweep file. Run it with `normzoo sweep` or `wandb sweep`.")
+    return _flatten(list(tree.items()), origin)
 
 
-def parse_overrides(arguments: Sequence[str]) -> Layer:
+def parse_overrides(arguments: Sequence[str], origin: str = COMMAND_LINE) -> Layer:
     """`--a.b=v`, `--a.b v` and `a.b=v`. Of two values for one key, the later counts."""
     layer: Layer = {}
     remaining = list(arguments)
@@ -42,14 +50,14 @@ def parse_overrides(arguments: Sequence[str]) -> Layer:
             if not argument.startswith("--"):
                 raise UserError(f"Cannot read the argument {argument!r}; an override is written --key=value.")
             if not remaining or remaining[0].startswith("--"):
-                _check_key(key.replace("-", "_"), COMMAND_LINE)
+                _check_key(key.replace("-", "_"), origin)
                 raise UserError(f"{argument} needs a value, as in {argument}=true.")
             text = remaining.pop(0)
         # wandb's agent spells lists and dicts as Python does, which YAML's flow style covers.
         text = f"[{text[1:-1]}]" if re.fullmatch(r"\([\d\s.,e-]*\)", text) else text
-        value = parse_yaml(text, f"{COMMAND_LINE}, {key}") if text.startswith(("[", "{")) else text
-        layer |= _flatten([(key, value)], COMMAND_LINE)
-    _check_alternatives(layer, COMMAND_LINE)
+        value = parse_yaml(text, f"{origin}, {key}") if text.startswith(("[", "{")) else text
+        layer |= _flatten([(key, value)], origin)
+    _check_alternatives(layer, origin)
     return layer
 
 

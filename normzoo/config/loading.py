@@ -20,6 +20,7 @@ from .values import as_number, guess_type, is_null
 
 RECIPES = Path(__file__).parent.parent / "configs"
 PRESETS = RECIPES / "presets"
+SWEEPS = RECIPES / "sweeps"
 MAX_EXTENDS = 32
 _SUFFIXES = (".yaml", ".yml")
 
@@ -52,23 +53,25 @@ class Origins:
         return self.error(keys, problem)
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> tuple[Config, Origins]:
+def load_config(
+    name: str, overrides: Sequence[str] = (), overrides_origin: str = COMMAND_LINE
+) -> tuple[Config, Origins]:
     """`name` is a path, or else a packaged recipe."""
-    path = _find(name, Path.cwd(), RECIPES, "config")
-    return _load(_with_ancestors(path), parse_overrides(overrides))
+    path = find_file(name, Path.cwd(), RECIPES, "config")
+    return _load(_with_ancestors(path), parse_overrides(overrides, overrides_origin), overrides_origin)
 
 
 def config_from_defaults(defaults: Layer, overrides: Sequence[str]) -> tuple[Config, Origins]:
     """A config without a file."""
-    return _load([(Path(COMMAND_LINE), defaults)], parse_overrides(overrides))
+    return _load([(Path(COMMAND_LINE), defaults)], parse_overrides(overrides), COMMAND_LINE)
 
 
-def _load(files: list[tuple[Path, Layer]], command_line: Layer) -> tuple[Config, Origins]:
+def _load(files: list[tuple[Path, Layer]], command_line: Layer, command_origin: str) -> tuple[Config, Origins]:
     if "extends" in command_line:
         raise UserError("extends belongs in a file; on the command line, name the file with --config.")
     values: Layer = {}
     origins = Origins(str(files[-1][0]), {})
-    for layer, origin in _layers(files, command_line):
+    for layer, origin in _layers(files, command_line, command_origin):
         for key, value in layer.items():
             replaced = next((group for group in ALTERNATIVES if key in group and not is_null(value)), (key,))
             for old in replaced:
@@ -85,7 +88,7 @@ def _load(files: list[tuple[Path, Layer]], command_line: Layer) -> tuple[Config,
 _RESET = object()
 
 
-def _layers(files: list[tuple[Path, Layer]], command_line: Layer) -> Iterator[tuple[Layer, str]]:
+def _layers(files: list[tuple[Path, Layer]], command_line: Layer, command_origin: str) -> Iterator[tuple[Layer, str]]:
     """In rising precedence. A file's preset follows that file, unless the command line names another."""
     for file, layer in files:
         yield layer, str(file)
@@ -98,8 +101,8 @@ def _layers(files: list[tuple[Path, Layer]], command_line: Layer) -> Iterator[tu
                     print(f"normzoo: warning: {warning}", file=sys.stderr)
                 yield preset, origin
     if "preset" in command_line:
-        yield from _preset(command_line.pop("preset"), Path.cwd(), COMMAND_LINE)
-    yield command_line, COMMAND_LINE
+        yield from _preset(command_line.pop("preset"), Path.cwd(), command_origin)
+    yield command_line, command_origin
 
 
 def _with_ancestors(path: Path) -> list[tuple[Path, Layer]]:
@@ -113,7 +116,7 @@ def _with_ancestors(path: Path) -> list[tuple[Path, Layer]]:
         if not isinstance(parent, str):
             raise UserError(f"{path}: extends takes one file name, not {parent!r}.")
         # A user's cifar10.yaml may extend the packaged recipe of the same name.
-        path = _find(parent, path.parent, RECIPES, f"extends (in {path})", other_than=path)
+        path = find_file(parent, path.parent, RECIPES, f"extends (in {path})", other_than=path)
         if len(chain) >= MAX_EXTENDS or any(path.samefile(seen) for seen, _ in chain):
             files = " -> ".join(str(file) for file in [*(seen for seen, _ in reversed(chain)), path])
             raise UserError(f"extends runs in a cycle, or through more than {MAX_EXTENDS} files: {files}")
@@ -123,7 +126,7 @@ def _preset(name: Any, folder: Path, origin: str) -> Iterator[tuple[Layer, str]]
     if is_null(name) or as_switch(name) is False:
         yield {"preset": None, "applied_preset": None}, origin
         return
-    path = _find(str(name), folder, PRESETS, f"preset (in {origin})", bare_names_are_packaged=True)
+    path = find_file(str(name), folder, PRESETS, f"preset (in {origin})", bare_names_are_packaged=True)
     layer = read_layer(path)
     options = {f"model.{option}" for option in OPTION_NAMES}
     if strangers := sorted(layer.keys() - options):
@@ -133,7 +136,7 @@ def _preset(name: Any, folder: Path, origin: str) -> Iterator[tuple[Layer, str]]
     yield dict.fromkeys(options | timm_spellings, _RESET) | layer | labels, f"the preset {path.stem}"
 
 
-def _find(
+def find_file(
     name: str,
     folder: Path,
     package: Path,

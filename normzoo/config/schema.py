@@ -24,10 +24,11 @@ from .values import (
     one_of,
 )
 
+WARMUP_KEYS = ("optim.warmup_steps", "optim.warmup_epochs", "optim.warmup_fraction")
 # Giving one key of a group replaces whichever was inherited.
 ALTERNATIVES = (
     ("train.epochs", "train.steps"),
-    ("optim.warmup_steps", "optim.warmup_epochs", "optim.warmup_fraction"),
+    WARMUP_KEYS,
     ("data.train_size", "data.per_class"),
     ("data.holdout", "data.val_split"),
 )
@@ -313,3 +314,9 @@ KEYS = (
     *(key for key in Config.model_fields if key not in SECTIONS),
     *(f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields),
 )
+DEFAULTS: dict[str, Any] = {
+    f"{name}.{key}": field.default
+    for name, section in SECTIONS.items()
+    for key, field in section.model_fields.items()
+    if not field.is_required()
+}

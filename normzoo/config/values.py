@@ -38,7 +38,7 @@ def guess_type(value: Any) -> Any:
     return as_number(value) if state is None else state
 
 
-def _real(value: Any) -> Any:
+def real(value: Any) -> Any:
     number = as_number(value)
     if isinstance(number, bool) or not isinstance(number, int | float) or not math.isfinite(number):
         raise ValueError(f"expected a finite number, not {value!r}")
@@ -46,7 +46,7 @@ def _real(value: Any) -> Any:
 
 
 def _whole(value: Any) -> int:
-    number = _real(value)
+    number = real(value)
     if number != int(number) or abs(number) >= 2**63:
         raise ValueError(f"expected a whole number below 2^63, not {value!r}")
     return int(number)
@@ -68,7 +68,7 @@ def one_of(*names: str, aliases: dict[str, str] | None = None) -> BeforeValidato
     return BeforeValidator(lambda value: choose("value", (aliases or {}).get(str(value).lower(), value), names))
 
 
-Real = Annotated[float, BeforeValidator(_real)]
+Real = Annotated[float, BeforeValidator(real)]
 Positive = Annotated[Real, Field(gt=0)]
 NonNegative = Annotated[Real, Field(ge=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]

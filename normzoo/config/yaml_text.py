@@ -4,6 +4,7 @@ PyYAML would read `1e-4` as text, `no` as false and `010` as 8. Here every scala
 typed, and the schema, which knows what each key holds, gives it a type.
 """
 
+import contextlib
 from typing import Any
 
 import yaml
@@ -19,7 +20,7 @@ _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "seq", "map", "in
 def parse_yaml(text: str, origin: str) -> Any:
     """Dicts, lists and strings. A key without a value holds the empty string, as does an empty text."""
     try:
-        root = yaml.compose(text.replace("\xa0", " "), Loader=yaml.BaseLoader)
+        root = _compose(text.replace("\xa0", " "))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Use spaces, not tabs." if "\\t" in str(error.problem) else ""
@@ -29,6 +30,23 @@ def parse_yaml(text: str, origin: str) -> Any:
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise UserError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}.") from None
     return "" if root is None else _Converter(origin).convert(root, depth=0)
+
+
+def _compose(text: str) -> Any:
+    if yaml.__with_libyaml__:
+        with contextlib.suppress(yaml.YAMLError):  # the slow parser explains a mistake better
+            return _QuickComposer(text).get_single_node()
+    return yaml.compose(text, Loader=yaml.BaseLoader)
+
+
+class _QuickComposer(yaml.composer.Composer, yaml.resolver.BaseResolver):
+    """libyaml's parser under PyYAML's own composer: libyaml's would overflow the C stack on deep nesting."""
+
+    def __init__(self, text: str) -> None:
+        yaml.composer.Composer.__init__(self)
+        yaml.resolver.BaseResolver.__init__(self)
+        parser = yaml.CBaseLoader(text)
+        self.check_event, self.peek_event, self.get_event = parser.check_event, parser.peek_event, parser.get_event
 
 
 class _Converter:

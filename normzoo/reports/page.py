@@ -30,7 +30,7 @@ _RESULTS = {
 }
 
 
-def _data_url(figure: Figure | None) -> str | None:
+def data_url(figure: Figure | None) -> str | None:
     if figure is None:
         return None
     stream = io.BytesIO()
@@ -42,20 +42,28 @@ def _cell(value: Any) -> str:
     return "–" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def write_report(folders: Sequence[RunFolder], out: Path) -> None:
-    if len(folders) > MAX_RUNS:
-        raise UserError(f"A page tells at most {MAX_RUNS} runs apart, and {len(folders)} were given.")
-    runs = read_runs(folders)
-    keys = dict.fromkeys(key for run in runs for key in run.config)
+def render(template: str, **values: Any) -> str:
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     environment.filters["cell"] = _cell
-    page = environment.get_template("page.html").render(
+    return environment.get_template(template).render(**values)
+
+
+def write_report(folders: Sequence[RunFolder], out: Path) -> None:
+    if len(folders) > MAX_RUNS:
+        raise UserError(
+            f"A page tells at most {MAX_RUNS} runs apart, and {len(folders)} were given. "
+            "For a table, name the folder that holds them."
+        )
+    runs = read_runs(folders)
+    keys = dict.fromkeys(key for run in runs for key in run.config)
+    page = render(
+        "page.html",
         runs=runs,
         results=_RESULTS,
         differing_keys=[key for key in keys if len({repr(run.config.get(key)) for run in runs}) > 1],
         data_differs=len({run.fingerprint for run in runs}) > 1,
-        curves=_data_url(curves_figure(runs)),
-        heat_maps=[_data_url(heat_map_figure(run)) for run in runs],
+        curves=data_url(curves_figure(runs)),
+        heat_maps=[data_url(heat_map_figure(run)) for run in runs],
         post_mortem_lines=post_mortem_lines,
     )
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .history import History
 
+ENDED = ("completed", "diverged", "collapsed")  # the statuses that are results
 EXPLODED_FACTOR = 10  # of the starting loss, for EXPLODED_STEPS in a row: the run is stopped
 EXPLODED_STEPS = 100
 ENDED_EXPLODED_FACTOR = 3  # of the starting loss, at the end of the run
@@ -66,3 +67,11 @@ def judge(history: History, prior: Prior, scores: Mapping[str, float]) -> Failur
         "collapsed",
         f"the validation {prior.score}, {reached:.4g}, is no better than {prior.name} ({prior.val_loss:.4g})",
     )
+
+
+def objective(summary: Mapping[str, Any]) -> float | None:
+    """The final validation loss. A diverged run scores its initial one, or the prior's if that is not finite."""
+    if summary["status"] not in ENDED:
+        return None
+    keys = ["val/loss"] * (summary["status"] != "diverged") + ["val/loss_init", "val/loss_prior", "val/mse_prior"]
+    return next((loss for key in keys if (loss := summary.get(key)) is not None and math.isfinite(loss)), None)

@@ -29,6 +29,16 @@ def device_type() -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
+def gpu_count() -> int:
+    return torch.cuda.device_count() if device_type() == "cuda" else 0
+
+
+def gpu_names() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES spells them."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (visible.split(",") if visible else list(map(str, range(gpu_count()))))[: gpu_count()]
+
+
 def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
@@ -54,7 +64,7 @@ def choose_workers(asked: int | None, is_streamed: bool) -> int:
     if asked is not None:
         return asked
     # On a CPU, a worker would only take a core from the model.
-    return min(_MAX_WORKERS, cores_per_process()) if is_streamed or device_type() != "cpu" else 0
+    return min(_MAX_WORKERS, torch.get_num_threads()) if is_streamed or device_type() != "cpu" else 0
 
 
 def choose_precision(asked: str) -> str:

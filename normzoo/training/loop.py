@@ -1,12 +1,8 @@
 """The training loop: update, validate, log, checkpoint."""
 
-import contextlib
 import copy
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,6 +23,7 @@ from .progress import TrainingProgress
 from .resolve import Plan
 from .run_folder import RunFolder
 from .schedule import create_schedule
+from .signals import stop_requests
 from .tracking import Tracker
 from .watch import Watch
 
@@ -53,12 +50,7 @@ class Loop:
         self.eval_every = config.train.eval_every or max(
             self.schedule.steps_per_epoch, math.ceil(self.schedule.steps / _VALIDATIONS_PER_RUN)
         )
-        self.progress = TrainingProgress(
-            self.schedule.steps,
-            config.train.batch_size,
-            accelerator.device.type == "cpu",
-            accelerator.is_main_process,
-        )
+        self.progress = TrainingProgress(self.schedule.steps, config.train.batch_size, accelerator.device.type == "cpu")
         self.step = 0
         self.results: dict[str, float] = {}  # the latest of each metric
         self.post_mortem: dict[str, Any] | None = None
@@ -76,7 +68,7 @@ class Loop:
         config, total = self.config, self.schedule.steps
         steps = range(self.step + 1, total + 1)
         batches = self.batches.load(steps, self.workers, self.accelerator.device)
-        with self.progress, _stop_requests() as stop:
+        with self.progress.line, stop_requests() as stop:
             for step in steps:
                 is_typical = step > steps.start and not self.learner.compiles_at(step)
                 if self.learner.compiles_at(step):
@@ -149,7 +141,7 @@ class Loop:
             self.results["val/loss_init"] = self._scores(self.plain_model, "val")["val/loss"]
 
     def _validate(self) -> dict[str, float]:
-        self.progress.activity(f"step {self.step}/{self.schedule.steps}  validating")
+        self.progress.line.describe(f"step {self.step}/{self.schedule.steps}  validating")
         self._validate_initial_weights()
         scores: dict[str, float] = {}
         if self.learner.ema is not None:
@@ -186,25 +178,3 @@ class Loop:
 
 def _is_score(key: str) -> bool:
     return key.startswith("val") and key != "val/loss_init"
-
-
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """SIGTERM and Ctrl-C ask for a stop after this update. A second Ctrl-C stops at once."""
-    requested = threading.Event()
-    interrupts = 0
-
-    def request(number: int, frame: Any) -> None:
-        nonlocal interrupts
-        interrupts += number == signal.SIGINT  # under the launcher, one Ctrl-C also arrives as SIGTERM
-        if interrupts > 1:
-            raise KeyboardInterrupt
-        requested.set()
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, request) for number in numbers}
-    try:
-        yield requested
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -1,6 +1,7 @@
 """Settles a config's `auto` choices, and checks it against the model, without touching data or weights."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,12 +11,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..config.loading import Origins, import_modules, zoo_arguments
-from ..config.schema import AugmentConfig, Config, DiffusionConfig
+from ..config.schema import WARMUP_KEYS, AugmentConfig, Config, DiffusionConfig
 from ..data.batches import InputFormat
 from ..data.class_lists import NAMED_LISTS, read_class_list
 from ..data.sources import find_source
+from ..errors import UserError
 from ..files import cache_folder, user_path
 from ..models.base import ZooModel
+from ..models.design import RefusedCombinationError
 from ..tasks.sampling import check_guidance, choose_sampler
 from . import hardware
 from .model import ModelSource, create_model, find_model, input_format
@@ -23,6 +26,7 @@ from .optimizer import create_optimizer
 from .schedule import create_schedule
 
 _PLACEHOLDER_CLASSES = 10
+_WARMUP_FIELDS = [key.removeprefix("optim.") for key in WARMUP_KEYS]
 _CLASSIFICATION_ONLY = (
     "augment.mixup",
     "augment.cutmix",
@@ -39,7 +43,20 @@ class Plan:
     config: Config
     source: ModelSource
     inputs: InputFormat
-    flops_per_image: int  # of a forward pass; 0 if they cannot be counted
+    origins: Origins
+
+    def meta_model(self) -> Any:
+        with _blaming("model", self.origins), torch.device("meta"):
+            num_classes = self.config.model.arguments.get("num_classes", _PLACEHOLDER_CLASSES)
+            model: Any = create_model(self.config.model, self.source, self.inputs, num_classes, load_weights=False)
+            if self.config.train.grad_checkpointing:
+                model.set_grad_checkpointing()
+        return model
+
+    @functools.cached_property
+    def flops_per_image(self) -> int:
+        """Of a forward pass; 0 if they cannot be counted."""
+        return _count_flops(self.meta_model(), self.inputs, self.origins)
 
     def for_data(self, train_images: int) -> "Plan":
         """Settles what depends on the size of the training set."""
@@ -71,7 +88,13 @@ def _blaming(section: str, origins: Origins) -> Iterator[None]:
         raise origins.section_error(section, str(error) or f"{section}: {type(error).__name__}") from error
 
 
-def resolve(config: Config, origins: Origins) -> Plan:
+def is_refusal(error: UserError) -> bool:
+    """Whether the options were valid, but the zoo refuses them together."""
+    return isinstance(error.__cause__, RefusedCombinationError)
+
+
+def resolve(config: Config, origins: Origins, checked: dict[str, dict[str, str]] | None = None) -> Plan:
+    """`checked` remembers models and optimisers between calls, so that a sweep builds each once."""
     import_modules(config.imports, origins)
     with _blaming("data", origins):
         config = _resolve_data(config)
@@ -89,18 +112,26 @@ def resolve(config: Config, origins: Origins) -> Plan:
     if config.train.compile and not hardware.can_compile():
         raise origins.error("train.compile", "compiling needs a CPU or CUDA device and a C++ compiler (g++, or $CXX)")
 
-    with _blaming("model", origins), torch.device("meta"):
-        inputs = input_format(config, source)
-        num_classes = config.model.arguments.get("num_classes", _PLACEHOLDER_CLASSES)
-        model: Any = create_model(config.model, source, inputs, num_classes, load_weights=False)
-        if config.train.grad_checkpointing:
-            model.set_grad_checkpointing()
-    with _blaming("optim", origins):
-        create_optimizer(model, config.optim)
-    if isinstance(model, ZooModel):
-        design = model.design
-        config = config.updated("model", norm=design.norm, placement=design.placement, gate=design.gate)
-    return Plan(config, source, inputs, _count_flops(model, inputs, origins))
+    with _blaming("model", origins):
+        plan = Plan(config, source, input_format(config, source), origins)
+    # Whether an optimiser takes a number does not depend on its size.
+    optim = {key: bool(value) if isinstance(value, float) else value for key, value in config.optim}
+    key = repr((config.model, plan.inputs, config.train.grad_checkpointing, optim | dict.fromkeys(_WARMUP_FIELDS)))
+    checked = {} if checked is None else checked
+    if key not in checked:
+        checked[key] = _check_on_meta_device(plan)
+    return replace(plan, config=config.updated("model", **checked[key]))
+
+
+def _check_on_meta_device(plan: Plan) -> dict[str, str]:
+    """Returns the main options as the model has resolved them."""
+    model = plan.meta_model()
+    with _blaming("optim", plan.origins):
+        create_optimizer(model, plan.config.optim)
+    if not isinstance(model, ZooModel):
+        _count_flops(model, plan.inputs, plan.origins)  # only a forward pass shows whether the images fit
+        return {}
+    return {name: getattr(model.design, name) for name in ("norm", "placement", "gate")}
 
 
 def _resolve_data(config: Config) -> Config:

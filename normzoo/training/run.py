@@ -3,17 +3,19 @@
 import dataclasses
 import shlex
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 
+from ..config.schema import DataConfig
 from ..data.dataset import Data, load_data
 from ..errors import UserError
 from ..models.base import ZooModel
 from ..models.discovery import find_norms
-from ..stability.outcome import beats_prior
+from ..stability.outcome import ENDED, beats_prior, objective
 from ..stability.postmortem import post_mortem_lines
 from ..tasks.sampling import import_diffusers
 from ..terminal import duration, say
@@ -26,7 +28,13 @@ from .run_folder import FORMAT_VERSION, RunFolder, fresh_folder
 from .tracking import Tracker
 
 
-def train(plan: Plan, name: str, resume: bool = False, replay: Path | None = None) -> dict[str, Any]:
+def train(
+    plan: Plan,
+    name: str,
+    resume: bool = False,
+    replay: Path | None = None,
+    load: Callable[[DataConfig], Data] = load_data,
+) -> dict[str, Any]:
     """Returns the summary. `name` goes into the folder's name when the config has no `out`.
 
     `replay` is another run's checkpoint to start from.
@@ -41,7 +49,7 @@ def train(plan: Plan, name: str, resume: bool = False, replay: Path | None = Non
 
     accelerator = hardware.create_accelerator(config.train)
     with accelerator.local_main_process_first():
-        data = load_data(config.data)
+        data = load(config.data)
         if config.diffusion is None and len(data.classes) < 2:
             raise UserError(f"A classifier needs two classes or more, but the data has only {data.classes[0]!r}.")
         plan = plan.for_data(len(data.train))
@@ -68,7 +76,7 @@ def _train_in_folder(
         folder.begin(plan.config, data.record())
     accelerator.wait_for_everyone()
     earlier = folder.read_json(folder.summary) if folder.summary.exists() else {}
-    if earlier.get("status") in ("completed", "diverged", "collapsed"):
+    if earlier.get("status") in ENDED:
         say(f"The run in {folder.path} has already ended: {earlier['status']} at step {earlier['step']}.")
         return earlier
     checkpoint, metrics_source = read_newest_checkpoint(folder.checkpoints), folder
@@ -84,7 +92,7 @@ def _train_in_folder(
     if is_main:
         folder.summary.unlink(missing_ok=True)
         folder.write_metrics(line for line in metrics_source.read_metrics() if line["step"] <= loop.step)
-        tracker = Tracker(plan.config, folder.path)
+        tracker = Tracker(plan.config.log, plan.config.flat(), folder.path)
     started, status, failure = time.monotonic(), "crashed", {}
     try:
         outcome = loop.run(tracker)
@@ -136,7 +144,7 @@ def _announce(loop: Loop, plan: Plan, data: Data) -> None:
 def _summary(loop: Loop, status: str, seconds: float) -> dict[str, Any]:
     scores = dict.fromkeys(["val/loss_init", *(f"val/{name}" for name in loop.task.score_names)])
     model, prior = loop.plain_model, loop.watch.prior
-    return {
+    summary = {
         "format_version": FORMAT_VERSION,
         "status": status,
         "step": loop.step,
@@ -153,6 +161,7 @@ def _summary(loop: Loop, status: str, seconds: float) -> dict[str, Any]:
         "design": dataclasses.asdict(model.design) if isinstance(model, ZooModel) else None,
         **hardware.environment(loop.accelerator),
     }
+    return summary | {"objective": objective(summary)}
 
 
 def _tell_outcome(summary: dict[str, Any], folder: RunFolder) -> None:

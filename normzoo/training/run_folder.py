@@ -1,14 +1,15 @@
 """The run folder: the record of a run, of which wandb is only a mirror."""
 
+import functools
 import json
 import math
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from ..config.loading import load_config
 from ..config.schema import Config
@@ -22,6 +23,21 @@ _HARMLESS = re.compile(
     r"(log|monitor)\..*|data\.(root|download|mirror|cache|workers)|diffusion\.(?!objective).*"
     r"|train\.(threads|eval_every|checkpoint_every|checkpoint_minutes|keep_checkpoints)"
 )
+
+
+class FolderInUseError(UserError):
+    pass
+
+
+@functools.cache
+def is_harmless(key: str) -> bool:
+    return bool(_HARMLESS.fullmatch(key))
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], matters: Callable[[str], bool]) -> list[str]:
+    """Between two flat configs, a line for each."""
+    keys = [key for key in dict.fromkeys([*old, *new]) if old.get(key) != new.get(key) and matters(key)]
+    return [f"  {key}: {old.get(key)!r} then, {new.get(key)!r} now" for key in keys]
 
 
 def strict(value: Any) -> Any:
@@ -57,7 +73,9 @@ class RunFolder:
         self.model = path / "model"
         self.report = path / "report.html"
         self.samples = path / "samples"
-        self._lock = FileLock(path / _LOCK)
+        self.trial = path / "trial.json"
+        self.output = path / "output.txt"
+        self._lock: BaseFileLock | None = None
 
     def check_available(self, resume: bool) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -70,10 +88,11 @@ class RunFolder:
 
     def claim(self, resume: bool) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(self.path / _LOCK)
         try:
             self._lock.acquire(blocking=False)
         except Timeout:
-            raise UserError(f"Another run is using {self.path}.") from None
+            raise FolderInUseError(f"Another run is using {self.path}.") from None
         try:
             self.check_available(resume)
         except UserError:
@@ -81,7 +100,9 @@ class RunFolder:
             raise
 
     def release(self) -> None:
-        self._lock.release()
+        if self._lock is not None:
+            self._lock.release()
+        self._lock = None
 
     def stored_config(self, overrides: Sequence[str] = ()) -> Config:
         """Imports nothing that it names."""
@@ -97,14 +118,11 @@ class RunFolder:
         self.write_json(self.data, data_record)
 
     def check_same(self, config: Config, data_record: dict[str, Any]) -> None:
-        old, new = self.stored_config().flat(), config.flat()
-        changes = [
-            f"  {key}: {old.get(key)!r} then, {new.get(key)!r} now"
-            for key in dict.fromkeys([*old, *new])
-            if old.get(key) != new.get(key) and not _HARMLESS.fullmatch(key)
-        ]
-        if changes:
+        if changes := differences(self.stored_config().flat(), config.flat(), lambda key: not is_harmless(key)):
             raise UserError("\n".join([f"The config differs from that of the run in {self.path}:", *changes]))
+        self.check_same_data(data_record)
+
+    def check_same_data(self, data_record: dict[str, Any]) -> None:
         if self.data.exists() and self.read_json(self.data)["fingerprint"] != data_record["fingerprint"]:
             raise UserError(f"The images differ from those that the run in {self.path} started on.")
 
@@ -113,6 +131,8 @@ class RunFolder:
             content = json.loads(path.read_text(encoding="utf-8"))
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot read {path}: {error}.") from None
+        if not isinstance(content, dict):
+            raise UserError(f"Cannot read {path}: it holds no JSON object.")
         if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
             raise UserError(f"{path} was written by a newer normzoo. Upgrade to read it.")
         return content

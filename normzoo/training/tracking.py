@@ -1,15 +1,16 @@
 """Mirrors a run to wandb. Whatever goes wrong there costs a warning, never the run."""
 
 import contextlib
+import functools
 import os
 import shlex
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from ..config.schema import Config
+from ..config.schema import LogConfig
 from ..terminal import say
 from .run_folder import strict
 
@@ -28,14 +29,14 @@ def _is_logged_in() -> bool:
 
 
 class Tracker:
-    def __init__(self, config: Config, folder: Path) -> None:
+    def __init__(self, log: LogConfig, config: dict[str, Any], folder: Path, job_type: str = "train") -> None:
         self._run: Any = None
-        mode = config.log.wandb
+        mode = log.wandb
         if mode == "auto":
             mode = os.environ.get("WANDB_MODE") or "auto"
         if _MODE_ALIASES.get(mode, mode) != "disabled":
             with self._guarded():
-                self._start(config, folder, _MODE_ALIASES.get(mode, mode))
+                self._start(functools.partial(_init, log, config, folder, job_type), _MODE_ALIASES.get(mode, mode))
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -47,7 +48,7 @@ class Tracker:
             with contextlib.suppress(Exception):  # or it would try again at exit, and print a traceback
                 sys.modules["wandb"].teardown()
 
-    def _start(self, config: Config, folder: Path, mode: str) -> None:
+    def _start(self, init: Callable[[Any], Any], mode: str) -> None:
         import wandb
 
         wandb.setup(wandb.Settings(silent=True))
@@ -56,14 +57,14 @@ class Tracker:
         if mode == "online" or (mode != "offline" and wandb.setup().settings.mode == "online"):
             try:
                 if _is_logged_in():
-                    self._run = _init(config, folder, "online")
+                    self._run = init("online")
                     say(f"wandb: {self._run.url}")
                     return
                 reason = " (not logged in)"
             except Exception as error:
                 wandb.teardown()  # or the failed attempt would hold on to the run's id
                 reason = f" (could not connect: {_first_line(error)})"
-        self._run = _init(config, folder, "offline")
+        self._run = init("offline")
         say(f"wandb is offline{reason}. To upload this run: wandb sync {shlex.quote(str(Path(self._run.dir).parent))}")
 
     def log(self, metrics: dict[str, Any], picture: Path | None = None) -> None:
@@ -72,6 +73,17 @@ class Tracker:
                 import wandb
 
                 self._run.log(metrics | ({"samples": wandb.Image(str(picture))} if picture else {}))
+
+    def log_report(self, tables: dict[str, list[dict[str, Any]]], figures: dict[str, Any]) -> None:
+        if self._run is not None:
+            with self._guarded():
+                import wandb
+
+                media = {name: wandb.Image(figure) for name, figure in figures.items()}
+                for name, rows in tables.items():
+                    columns = list(rows[0]) if rows else []
+                    media[name] = wandb.Table(columns, [list(row.values()) for row in rows], allow_mixed_types=True)
+                self._run.log(media)
 
     def finish(self, summary: dict[str, Any]) -> None:
         if self._run is not None:
@@ -84,7 +96,9 @@ def _first_line(error: Exception) -> str:
     return (str(error) or type(error).__name__).splitlines()[0]
 
 
-def _init(config: Config, folder: Path, mode: Literal["online", "offline"]) -> Any:
+def _init(
+    log: LogConfig, config: dict[str, Any], folder: Path, job_type: str, mode: Literal["online", "offline"]
+) -> Any:
     import wandb
 
     # Kept beside wandb's own files, so that a resumed run continues the same wandb run.
@@ -92,7 +106,6 @@ def _init(config: Config, folder: Path, mode: Literal["online", "offline"]) -> A
     if not id_file.exists():
         id_file.parent.mkdir(exist_ok=True)
         id_file.write_text(os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
-    log = config.log
     run = wandb.init(
         mode=mode,
         dir=folder,
@@ -103,7 +116,8 @@ def _init(config: Config, folder: Path, mode: Literal["online", "offline"]) -> A
         group=log.group,
         name=log.name or os.environ.get("WANDB_NAME") or folder.name,
         tags=log.tags or None,
-        config=config.flat(),
+        job_type=job_type,
+        config=config,
         reinit="create_new",
         settings=wandb.Settings(
             silent=True,

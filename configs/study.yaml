@@ -1,0 +1,8 @@
+# The base of the packaged sweeps: a deep, narrow ViT on CIFAR-10, in short runs scored on held-out training images.
+# Source: ours.
+# Result: not run to completion.
+model: {name: vit_slim_patch8_32_nz}
+data: {name: cifar10, holdout: 2000}
+augment: {flip: true}
+optim: {name: adamw, lr: 1e-3, weight_decay: 0.05, warmup_steps: 30}
+train: {steps: 300, batch_size: 64, eval_every: 1000}

@@ -1,0 +1,49 @@
+"""Panels, axes and legends, in colours that colour-blind readers can tell apart."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Okabe and Ito's palette, without its yellow. Line styles tell the runs apart as well.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_LINE_STYLES = ("-", "--", "-.", ":")
+_COLUMNS = 3
+_LOG_ABOVE_RANGE = 30  # an axis whose values span more than this factor is logarithmic
+
+
+def styles() -> Iterator[dict[str, Any]]:
+    pairs = zip(itertools.cycle(COLOURS), itertools.cycle(_LINE_STYLES))
+    return ({"color": colour, "linestyle": style, "linewidth": 1.4} for colour, style in pairs)
+
+
+def create_panels(count: int, height: float = 2.7, width: float = 4.2) -> tuple[Figure, list[Axes]]:
+    columns = 2 if count == 4 else min(count, _COLUMNS)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(width * columns, height * rows + 0.4), dpi=110, layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def spans_decades(values: np.ndarray) -> bool:
+    finite = values[np.isfinite(values)]
+    positive = finite[finite > 0]
+    return bool(len(positive) and finite.min() >= 0 and positive.max() > _LOG_ABOVE_RANGE * positive.min())
+
+
+def label_axes(axes: Axes, x: str, y: str, may_be_log: bool = True) -> None:
+    axes.set(xlabel=x, ylabel=y)
+    axes.grid(alpha=0.25)
+    if may_be_log and spans_decades(np.concatenate([np.asarray(line.get_ydata(), dtype=float) for line in axes.lines])):
+        axes.set_yscale("log")
+
+
+def add_legend(figure: Figure, names: Sequence[str], lines: Sequence[Any]) -> None:
+    fitting = int(figure.get_figwidth() / (0.7 + 0.085 * max(map(len, names))))
+    labels = [f" {name}" for name in names]  # matplotlib hides a label that starts with _
+    legend = figure.legend(lines, labels, loc="outside upper center", ncols=max(1, fitting), frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # a $ in a run's name is text

@@ -1,0 +1,121 @@
+"""A sweep's figures: loss against rate, and maps of where training fails."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.figure import Figure
+
+from ..sweeps.analysis import Analysis, ArmAnalysis, Curve, Point
+from ..sweeps.trials import label
+from .drawing import COLOURS, add_legend, create_panels, label_axes, spans_decades, styles
+
+MAX_ARMS = 28
+_MAX_PANELS = 9
+_MAX_MAP_SIDE = 28
+
+
+def drawn_arms(analysis: Analysis) -> list[ArmAnalysis]:
+    """The best, if there are too many, in their own order."""
+    scored = sorted((arm for arm in analysis.arms if arm.best), key=lambda arm: arm.best.mean if arm.best else 0)
+    return [arm for arm in analysis.arms if arm in scored[:MAX_ARMS]]
+
+
+def _curves_by_panel(analysis: Analysis) -> dict[str, dict[str, Curve]]:
+    """A panel for each warmup, or for each value of a key where the arms outnumber the colours."""
+    arms = drawn_arms(analysis)
+    warmups = sorted({warmup for arm in arms for warmup in arm.curves})
+    if len(warmups) <= _MAX_PANELS and any(len(arm.curves) > 1 for arm in arms):
+        return {f"{w} warmup steps": {arm.name: arm.curves[w] for arm in arms if w in arm.curves} for w in warmups}
+    values = {key: len({arm.settings.get(key) for arm in arms}) for key in analysis.keys}
+    split = min(values, key=values.__getitem__) if len(arms) > len(COLOURS) and len(values) > 1 else None
+    if split is not None and values[split] > _MAX_PANELS:
+        split = None
+    panels: dict[str, dict[str, Curve]] = {}
+    for arm in arms:
+        rest = dict(arm.settings)
+        title = label({split: rest.pop(split, "default")}) if split else ""
+        if arm.best is not None:
+            panels.setdefault(title, {})[label(rest) if split else arm.name] = arm.curves[arm.best.warmup_steps]
+    return panels
+
+
+def rate_figure(analysis: Analysis) -> Figure | None:
+    panels = _curves_by_panel(analysis)
+    if not panels:
+        return None
+    names = list(dict.fromkeys(name for curves in panels.values() for name in curves))
+    style_of, lines = dict(zip(names, styles(), strict=False)), {}
+    points = [p for curves in panels.values() for curve in curves.values() for p in curve.points if p.loss]
+    losses = np.array([loss for point in points for loss in point.losses.values()])
+    figure, all_axes = create_panels(len(panels), height=3.6, width=7.5 if len(panels) == 1 else 4.2)
+    for (title, curves), axes in zip(panels.items(), all_axes, strict=True):
+        for name, curve in curves.items():
+            lines[name] = _draw_curve(axes, curve.points, style_of[name])
+        label_axes(axes, "learning rate", "final validation loss", may_be_log=False)
+        axes.set_title(title, fontsize=10, parse_math=False)
+        axes.set_xscale("log" if min(point.lr for point in points) > 0 else "linear")
+        axes.set_yscale("log" if spans_decades(losses) else "linear")
+        if axes is not all_axes[0]:
+            axes.sharex(all_axes[0])
+            axes.sharey(all_axes[0])
+    all_axes[0].autoscale()
+    add_legend(figure, list(lines), list(lines.values()))
+    return figure
+
+
+def _draw_curve(axes: Axes, points: Sequence[Point], style: dict[str, Any]) -> Any:
+    """The mean as a line, and each seed as a dot, or as a cross if it failed."""
+    means = [point.mean if point.loss else math.nan for point in points]
+    (line,) = axes.plot([point.lr for point in points], means, **style)
+    for has_failed, marker in ((False, "."), (True, "x")):
+        seeds = [r for point in points for r in point.results if r.loss is not None and r.has_failed == has_failed]
+        axes.plot([r.lr for r in seeds], [r.loss or 0 for r in seeds], marker, color=style["color"], alpha=0.7)
+    return line
+
+
+def map_figure(analysis: Analysis) -> Figure | None:
+    """Rate × warmup for each arm; where the warmup does not vary, one map of rate × arm."""
+    arms = drawn_arms(analysis)
+    by_warmup = any(len(arm.curves) > 1 for arm in arms)
+    if by_warmup:
+        maps = {arm.name: {str(warmup): curve for warmup, curve in arm.curves.items()} for arm in arms}
+    else:
+        maps = {"": {arm.name: arm.whole for arm in arms}}
+    points = [point for arm in arms for point in arm.whole.points]
+    rates, height = sorted({point.lr for point in points}), max(map(len, maps.values()))
+    if not rates or max(len(rates), height) > _MAX_MAP_SIDE:
+        return None
+    means = np.array([point.mean for point in points if point.loss])
+    scale = (LogNorm if spans_decades(means) else Normalize)(means.min(), means.max())
+    width = max(4.2, 0.6 * len(rates) + (1 if by_warmup else 3.5))
+    figure, all_axes = create_panels(len(maps), height=0.45 * height + 1, width=width)
+    for (title, rows), axes in zip(maps.items(), all_axes, strict=True):
+        image = _draw_map(axes, rows, rates, scale)
+        axes.set_title(title, fontsize=10, parse_math=False)
+        axes.set(xlabel="learning rate", ylabel="warmup steps" if by_warmup else "")
+    figure.colorbar(image, ax=all_axes, label="mean final loss")
+    return figure
+
+
+def _draw_map(axes: Axes, rows: dict[str, Curve], rates: list[float], scale: Normalize) -> Any:
+    means = np.full((len(rows), len(rates)), np.nan)
+    for row, curve in enumerate(rows.values()):
+        for point in curve.points:
+            column = rates.index(point.lr)
+            means[row, column] = point.mean
+            words = [f"{point.mean:#.3g}"] if point.loss else []
+            words += [f"× {point.failed}/{len(point.losses)}"] * bool(point.failed)
+            words += [f"? {point.missing}"] * bool(point.missing)
+            colour = "white" if point.loss and scale(point.mean) > 0.45 else "black"
+            weight = "bold" if point.failed else "normal"
+            axes.text(column, row, "\n".join(words), ha="center", va="center", fontsize=8, color=colour, weight=weight)
+    colours = matplotlib.colormaps["viridis_r"].with_extremes(bad="0.85")
+    image = axes.imshow(np.ma.masked_invalid(means), colours, scale, aspect="auto", interpolation="nearest")
+    axes.set_xticks(range(len(rates)), [f"{rate:.3g}" for rate in rates], fontsize=8)
+    axes.set_yticks(range(len(rows)), list(rows), fontsize=9, parse_math=False)
+    return image

@@ -1,0 +1,76 @@
+"""Writes a sweep's answer: to the terminal, as CSV, Markdown and HTML, and to wandb."""
+
+import csv
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+from ..config.schema import LogConfig
+from ..files import write_text
+from ..models.description import text_table
+from ..sweeps.analysis import Analysis
+from ..terminal import say
+from ..training.tracking import Tracker
+from .page import data_url, render
+from .sweep_figures import MAX_ARMS, map_figure, rate_figure
+from .sweep_tables import Row, Table, arm_table, detail_tables, notes, records
+
+METHOD = (
+    "Losses are final validation losses, as means over the seeds ± a 95% interval. A diverged run scores its loss at "
+    "initialisation. Δ is paired by seed. Each arm's best setting was chosen on these same runs, which flatters it."
+)
+
+
+def write_sweep_report(analysis: Analysis, page: Path, wandb: LogConfig | None = None) -> None:
+    """The other files go beside `page`, under its name."""
+    summary, details, warnings = arm_table(analysis), detail_tables(analysis), notes(analysis)
+    title, rows = analysis.name or page.parent.name, records(analysis)
+    figures = {"loss_by_rate": rate_figure(analysis), "map": map_figure(analysis)}
+    page.parent.mkdir(parents=True, exist_ok=True)
+    for name, values in rows.items():
+        write_text(page.with_name(f"{page.stem}-{name}.csv"), _csv(values))
+    write_text(page.with_suffix(".md"), _markdown(title, summary, warnings, details))
+    html = render(
+        "sweep.html",
+        title=title,
+        method=METHOD,
+        summary=summary,
+        details=details,
+        notes=warnings,
+        figures={name: data_url(figure) for name, figure in figures.items()},
+        drawn_arms=MAX_ARMS if len(analysis.arms) > MAX_ARMS else None,
+    )
+    write_text(page, html)
+
+    say("\n".join(["", text_table(summary.header, summary.cells), "", METHOD, *warnings, ""]))
+    say(f"Wrote {page}, with {page.stem}.md and {page.stem}-{{{','.join(rows)}}}.csv beside it.")
+    if wandb is not None:
+        log = wandb.model_copy(update={"name": f"{title} report"})
+        tracker = Tracker(log, {}, page.parent, job_type="report")
+        tracker.log_report(rows, {name: figure for name, figure in figures.items() if figure is not None})
+        tracker.finish({"status": "completed"})
+
+
+def _csv(rows: list[Row]) -> str:
+    def inert(value: Any) -> Any:
+        """A spreadsheet would run text that starts like a formula."""
+        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
+
+    text = io.StringIO()
+    lines = [rows[0], *(row.values() for row in rows)] if rows else []
+    csv.writer(text, lineterminator="\n").writerows(map(inert, line) for line in lines)
+    return text.getvalue()
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(text.split()))
+
+
+def _markdown(title: str, summary: Table, warnings: list[str], details: list[Table]) -> str:
+    def table(content: Table) -> str:
+        header, *rows = (f"| {' | '.join(map(_escaped, row))} |" for row in [content.header, *content.cells])
+        return "\n".join([f"## {content.title}", "", header, "|---" * len(content.header) + "|", *rows])
+
+    listed = "\n".join(f"- {_escaped(note)}" for note in [METHOD, *warnings])
+    return "\n\n".join([f"# {_escaped(title)}", table(summary), listed, *map(table, details)]) + "\n"

@@ -1,0 +1,238 @@
+"""A sweep's answer as tables and notes: in words for people, and in plain values for CSV."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..sweeps.analysis import Analysis, ArmAnalysis, Curve, Estimate, Point, mean_spike_score, verdict
+from ..sweeps.trials import label, short_key
+
+Row = dict[str, Any]
+_NAMED_IN_A_NOTE = 8
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    rows: list[dict[str, str]]
+
+    @property
+    def header(self) -> list[str]:
+        """Without the columns that are empty throughout."""
+        return [name for name in self.rows[0] if any(row[name] for row in self.rows)] if self.rows else []
+
+    @property
+    def cells(self) -> list[list[str]]:
+        header = self.header
+        return [[row[name] or "-" for name in header] for row in self.rows]
+
+
+def _number(value: float | None, spec: str = "g") -> str:
+    return "" if value is None else format(value, spec)
+
+
+def _interval(value: Estimate | None, spec: str = "#.4g") -> str:
+    if value is None:
+        return ""
+    return format(value.mean, spec) + ("" if value.margin is None else f" ± {value.margin:#.2g}")
+
+
+def _percent(value: Estimate | None) -> str:
+    return (
+        "" if value is None else f"{value.mean:.1%}" + ("" if value.margin is None else f" ± {100 * value.margin:.1f}")
+    )
+
+
+def _stable_rate(curve: Curve) -> str:
+    if curve.largest_stable_lr is None:
+        return "" if curve.is_stable_throughout else "none"
+    return f"{'≥ ' if curve.is_stable_throughout else ''}{curve.largest_stable_lr:g}"
+
+
+def _arm_title(analysis: Analysis) -> str:
+    return short_key(analysis.keys[0]) if len(analysis.keys) == 1 else "arm"
+
+
+def _points(analysis: Analysis) -> list[tuple[ArmAnalysis, Point]]:
+    return [(arm, point) for arm in analysis.arms for curve in arm.curves.values() for point in curve.points]
+
+
+def _comparison(analysis: Analysis, arm: ArmAnalysis, point: Point | None = None) -> dict[str, str]:
+    difference = analysis.difference(arm, point)
+    is_baseline = analysis.baseline_of(arm) is arm and len(analysis.arms) > 1
+    return {
+        "Δ from baseline": _interval(difference, "+#.3g"),
+        "verdict": "baseline" if is_baseline else verdict(difference) or "",
+    }
+
+
+def arm_table(analysis: Analysis) -> Table:
+    rows = [
+        {
+            _arm_title(analysis): arm.name,
+            "best loss": _interval(arm.best.loss) if arm.best else "missing",
+            "accuracy": _percent(arm.best.top1 if arm.best else None),
+            "at rate": _number(arm.best.lr if arm.best else None),
+            "at warmup": str(arm.best.warmup_steps) if arm.best and len(arm.curves) > 1 else "",
+            "LR sensitivity": _number(arm.lr_sensitivity, "#.3g"),
+            "largest stable rate": _stable_rate(arm.whole),
+            "shortest warmup": _number(arm.shortest_warmup, "d"),
+            "failed": f"{arm.failed}/{arm.scored}",
+            "missing": str(len(arm.results) - arm.scored or ""),
+            "spikes, %": _number(mean_spike_score(arm.results), ".2f"),
+            **_comparison(analysis, arm),
+        }
+        for arm in analysis.arms
+    ]
+    return Table("Each arm at its best", rows)
+
+
+def detail_tables(analysis: Analysis) -> list[Table]:
+    title = _arm_title(analysis)
+    warmups = [
+        {
+            title: arm.name,
+            "warmup": str(warmup),
+            "best loss": _interval(curve.best.loss) if curve.best else "missing",
+            "at rate": _number(curve.best.lr if curve.best else None),
+            "LR sensitivity": _number(curve.lr_sensitivity, "#.3g"),
+            "largest stable rate": _stable_rate(curve),
+        }
+        for arm in analysis.arms
+        for warmup, curve in arm.curves.items()
+        if len(arm.curves) > 1
+    ]
+    points = [
+        {
+            title: arm.name,
+            "warmup": str(point.warmup_steps),
+            "rate": _number(point.lr),
+            "loss": _interval(point.loss) or "missing",
+            "accuracy": _percent(point.top1),
+            "failed": f"{point.failed}/{len(point.losses)}",
+            "missing": str(point.missing or ""),
+            "spikes, %": _number(mean_spike_score(point.results), ".2f"),
+            **_comparison(analysis, arm, point),
+        }
+        for arm, point in _points(analysis)
+    ]
+    troubled = [
+        {"folder": result.name, "status": result.status, "why": result.problem or ""}
+        for result in analysis.results
+        if result.status not in ("completed", "not started")
+    ]
+    refused = [{"trial": label(result.record.parameters), "why": result.problem or ""} for result in analysis.refused]
+    tables = [
+        Table("Each warmup at its best rate", warmups),
+        Table("Each rate", points),
+        Table("Failed and unfinished trials", troubled),
+        Table("Refused by the zoo", refused),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _NAMED_IN_A_NOTE
+    return "; ".join(names[:_NAMED_IN_A_NOTE]) + (f"; and {more} more" if more > 0 else "")
+
+
+def notes(analysis: Analysis) -> list[str]:
+    """What a reader must know before quoting the table."""
+    arms, results = analysis.arms, analysis.results
+    missing = [result.status for result in results if result.loss is None]
+    counts = ", ".join(f"{missing.count(status)} {status}" for status in dict.fromkeys(missing))
+    baselines = {arm: analysis.baseline_of(arm) for arm in arms}
+    about_arms = {
+        "One seed only, so there is no interval and nothing can be told from noise": [
+            arm.name for arm in arms if arm.best and len(arm.best.losses) == 1
+        ],
+        "The best rate lies at the edge of the grid, so a better one may lie beyond": [
+            f"{arm.name} (the {arm.edge})" for arm in arms if arm.edge
+        ],
+        "One rate only, so the rate is not tuned": [
+            arm.name for arm in arms if arm.best and len(arm.curves[arm.best.warmup_steps].points) == 1
+        ],
+        "Seeds failed even at the best setting": [arm.name for arm in arms if arm.best and arm.best.failed],
+        "A rate below the largest stable one failed": [arm.name for arm in arms if _fails_below_stable(arm)],
+        "Not compared with the baseline, whose loss is of another task or data set": [
+            arm.name for arm, baseline in baselines.items() if baseline and baseline.loss_scale != arm.loss_scale
+        ],
+        "Left out as repeats of a config and seed": [result.name for arm in arms for result in arm.repeats],
+    }
+    found = [f"{len(missing)} of {len(results)} trials have no result ({counts}), and are in no mean."] * bool(missing)
+    found += [f"{text}: {_listed(names)}." for text, names in about_arms.items() if names]
+    if len({result.data["fingerprint"] for result in results if result.data}) > 1:
+        found.append("The trials did not all train and validate on the same images.")
+    if any(result.data.get("val_split") == "test" for result in results):
+        found.append("The scores are of the test set. To tune without it, set data.holdout.")
+    if analysis.refused:
+        found.append(f"The zoo refused {len(analysis.refused)} trials, which are left out.")
+    return found
+
+
+def _fails_below_stable(arm: ArmAnalysis) -> bool:
+    return any(
+        point.failed and point.lr < (curve.largest_stable_lr or 0)
+        for curve in arm.curves.values()
+        for point in curve.points
+    )
+
+
+def _columns(name: str, value: Estimate | None) -> Row:
+    return {name: value and value.mean, f"{name}_ci95": value and value.margin}
+
+
+def _compared(analysis: Analysis, arm: ArmAnalysis, point: Point | None = None) -> Row:
+    baseline, difference = analysis.baseline_of(arm), analysis.difference(arm, point)
+    return {
+        "baseline": baseline and baseline.name,
+        **_columns("difference", difference),
+        "verdict": verdict(difference),
+    }
+
+
+def records(analysis: Analysis) -> dict[str, list[Row]]:
+    """Unrounded, by the name of their CSV file."""
+
+    def named(arm: ArmAnalysis) -> Row:
+        return {"arm": arm.name} | {key: arm.settings.get(key) for key in analysis.keys}
+
+    arms = [
+        named(arm)
+        | _columns("best_loss", arm.best.loss if arm.best else None)
+        | _columns("top1", arm.best.top1 if arm.best else None)
+        | {
+            "best_lr": arm.best and arm.best.lr,
+            "best_warmup_steps": arm.best and arm.best.warmup_steps,
+            "best_lr_at_edge": arm.edge,
+            "seeds": len(arm.best.losses) if arm.best else 0,
+            "lr_sensitivity": arm.lr_sensitivity,
+            "largest_stable_lr": arm.whole.largest_stable_lr,
+            "fails_above_it": not arm.whole.is_stable_throughout,
+            "shortest_warmup_steps": arm.shortest_warmup,
+            "failure_rate": arm.failed / arm.scored if arm.scored else None,
+            "missing": len(arm.results) - arm.scored,
+            "spike_score": mean_spike_score(arm.results),
+        }
+        | _compared(analysis, arm)
+        for arm in analysis.arms
+    ]
+    cells = [
+        named(arm)
+        | {"warmup_steps": point.warmup_steps, "lr": point.lr}
+        | _columns("loss", point.loss)
+        | _columns("top1", point.top1)
+        | {"seeds": len(point.losses), "failed": point.failed, "missing": point.missing}
+        | {"spike_score": mean_spike_score(point.results)}
+        | _compared(analysis, arm, point)
+        for arm, point in _points(analysis)
+    ]
+    trials = [
+        named(arm)
+        | {"warmup_steps": result.warmup_steps, "lr": result.lr, "seed": result.seed, "status": result.status}
+        | {"loss": result.loss}
+        | {key: result.summary.get(key) for key in ("val/loss_init", "step", "train/spike_score")}
+        | {"val/top1": None if result.loss is None else result.summary.get("val/top1"), "folder": result.name}
+        for arm in analysis.arms
+        for result in arm.results
+    ]
+    return {"arms": arms, "cells": cells, "trials": trials}

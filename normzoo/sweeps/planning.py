@@ -1,0 +1,184 @@
+"""From a sweep file to validated trials, each with its folder."""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..config.layers import parse_overrides
+from ..config.loading import Origins, load_config
+from ..config.schema import Config, DataConfig
+from ..errors import UserError
+from ..terminal import with_progress
+from ..training import hardware
+from ..training.resolve import Plan, is_refusal, resolve
+from ..training.run_folder import RunFolder, differences
+from ..training.schedule import create_schedule
+from .sweep_file import Cell, SweepFile
+from .trials import AXES, TrialRecord, changes_result, find_runs, identity, label, settings, with_trial_defaults
+
+_NAME_LENGTH = 100
+
+
+@dataclass(frozen=True)
+class Trial:
+    cell: Cell
+    plan: Plan
+    folder: RunFolder
+    record: TrialRecord
+    steps: int  # 0 until the data's size is known
+
+    @property
+    def label(self) -> str:
+        return label(self.cell) or self.record.sweep
+
+
+class SweepPlan:
+    """Creating it validates every trial's config and model, and touches neither data nor the folder."""
+
+    def __init__(self, sweep: SweepFile, overrides: Sequence[str], out: Path | None, workers: int | None) -> None:
+        self.sweep = sweep
+        self._fixed = [*sweep.fixed_arguments, *overrides]
+        self._checked: dict[str, dict[str, str]] = {}
+        self._gpu_threads = max(1, hardware.cores_per_process() // (workers or hardware.gpu_count() or 1))
+        cells = sweep.cells()
+        self._check_varied(cells)
+        self.out = out or Path(self._load(cells[0])[0].out or Path("runs", sweep.path.stem)).absolute()
+        if self.out.exists() and (not self.out.is_dir() or RunFolder(self.out).config.exists()):
+            raise UserError(f"{self.out} is a file or a single run's folder. Choose another --out.")
+        self._earlier = {
+            folder.path: TrialRecord.read(folder) for folder in find_runs(self.out) if folder.trial.is_file()
+        }
+        self.refused: list[tuple[RunFolder, TrialRecord]] = []
+        self.repeats = 0
+        self.trials = self._plan_trials(cells)
+        if not self.trials:
+            raise UserError(f"The zoo refuses every trial of {sweep.path}. The first: {self.refused[0][1].refused}")
+        self._check_base_is_unchanged()
+        self.settle_schedules(lambda trial: trial.plan.expected_train_images())
+
+    def _check_varied(self, cells: list[Cell]) -> None:
+        fixed = parse_overrides(_split_config(self._fixed)[1], str(self.sweep.path))
+        for key, text in {pair: None for cell in cells for pair in cell.items()}:
+            for name in parse_overrides(_split_config([f"--{key}={text}"])[1], str(self.sweep.path)):
+                if name in fixed:
+                    raise UserError(f"{self.sweep.path} varies {name}, so the command cannot also set it.")
+                if name == "out" or not changes_result(name):
+                    raise UserError(f"{self.sweep.path} varies {name}, which does not change what a run learns.")
+
+    def _load(self, cell: Cell) -> tuple[Config, Origins]:
+        name, overrides = _split_config([*self._fixed, *(f"--{key}={text}" for key, text in cell.items())])
+        if name is None:
+            raise UserError(f"{self.sweep.path} names no base config. Put --config=FILE in its command.")
+        return load_config(name, overrides, overrides_origin=str(self.sweep.path))
+
+    def _resolve(self, cell: Cell) -> Plan:
+        config, origins = self._load(cell)
+        if config.train.threads is None:  # on a CPU never from the number of workers, because it changes the rounding
+            config = config.updated("train", threads=1 if hardware.device_type() == "cpu" else self._gpu_threads)
+        config = with_trial_defaults(config, origins, self.sweep.name, label(cell))
+        return resolve(config, origins, self._checked)
+
+    def _plan_trials(self, cells: list[Cell]) -> list[Trial]:
+        folders = {identity(record.config): path for path, record in self._earlier.items() if not record.refused}
+        trials: dict[str, Trial] = {}
+        for position, cell in enumerate(with_progress(cells, "Checking the trials", len(cells))):
+            try:
+                plan = self._resolve(cell)
+            except UserError as error:
+                if not is_refusal(error):
+                    raise _in_trial(cell, error) from None
+                record = TrialRecord(self.sweep.name, position, cell, {}, refused=str(error.__cause__))
+                self.refused.append((RunFolder(self._new_folder("refused", cell, label(cell))), record))
+                continue
+            record = TrialRecord(self.sweep.name, position, cell, plan.config.flat())
+            key = identity(record.config)
+            if key in trials:
+                self.repeats += 1
+                continue
+            path = folders.get(key) or self._new_folder("trials", cell, key)
+            plan = replace(plan, config=plan.config.model_copy(update={"out": str(path)}))
+            trials[key] = Trial(cell, plan, RunFolder(path), record, 0)
+        # Seed by seed, so that a sweep that is cut short has whole grids.
+        return sorted(trials.values(), key=lambda trial: trial.plan.config.seed)
+
+    def _new_folder(self, parent: str, cell: Cell, key: str) -> Path:
+        words = re.sub(r"[^\w.+-]+", "_", label(cell).replace("=", "-"), flags=re.ASCII).strip("._-")[:_NAME_LENGTH]
+        return self.out / parent / f"{words or 'trial'}_{hashlib.sha256(key.encode()).hexdigest()[:8]}"
+
+    def _outside_the_plan(self) -> dict[Path, TrialRecord]:
+        planned = {trial.folder.path for trial in self.trials} | {folder.path for folder, _ in self.refused}
+        return {path: record for path, record in self._earlier.items() if path not in planned}
+
+    def _check_base_is_unchanged(self) -> None:
+        """A started trial that the sweep has dropped must still be what its parameters would give."""
+        configs = [trial.record.config for trial in self.trials]
+        varying = {key for config in configs for key in config if config[key] != configs[0].get(key)}
+        for path, record in self._outside_the_plan().items():
+            if not RunFolder(path).config.exists():
+                continue
+            try:
+                now = self._resolve(record.parameters).config.flat()
+            except UserError as error:
+                raise UserError(f"{path} does not fit this sweep. Choose another --out.\n{error}") from None
+            is_same_cell = record.parameters.keys() == {parameter.key for parameter in self.sweep.varied}
+            free = () if is_same_cell else {*varying, *AXES}
+            changed = {key for key in (*settings(record.config), *settings(now)) if key not in free}
+            if changes := differences(record.config, now, changed.__contains__):
+                advice = "Restore it, or choose another --out."
+                raise UserError("\n".join([f"The base config has changed since {path} ran. {advice}", *changes]))
+
+    def settle_schedules(self, train_images: Callable[[Trial], int | None]) -> None:
+        for index, trial in enumerate(self.trials):
+            if (images := train_images(trial)) is not None:
+                try:
+                    schedule = create_schedule(trial.plan.config, images)
+                except UserError as error:
+                    raise _in_trial(trial.cell, error) from None
+                record = replace(trial.record, warmup_steps=schedule.warmup_steps)
+                self.trials[index] = replace(trial, record=record, steps=schedule.steps)
+
+    def check_data(self, load: Callable[[DataConfig], dict]) -> None:
+        """`load` gives a data set's record. Also settles what depends on its size."""
+        records: dict[str, dict] = {}
+
+        def train_images(trial: Trial) -> int:
+            key = trial.plan.config.data.model_dump_json()
+            if key not in records:
+                records[key] = load(trial.plan.config.data)
+            trial.folder.check_same_data(records[key])
+            return records[key]["train_images"]
+
+        self.settle_schedules(train_images)
+
+    def write_records(self) -> None:
+        """Also clears away the records of trials that never started and are no longer wanted."""
+        for folder, record in [*((trial.folder, trial.record) for trial in self.trials), *self.refused]:
+            earlier = self._earlier.get(folder.path)
+            if earlier is None or replace(earlier, error=None) != record:
+                record.write(folder)
+        for path in self._outside_the_plan():
+            folder = RunFolder(path)
+            if list(path.glob("*")) == [folder.trial]:
+                folder.trial.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):  # another shard was quicker
+                    path.rmdir()
+
+
+def _in_trial(cell: Cell, error: UserError) -> UserError:
+    return UserError(f"{error}\nThat is in the trial {label(cell)}. No trial was run." if cell else str(error))
+
+
+def _split_config(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
+    """The last `--config`, and the overrides. Trials always resume, so `--resume` is dropped."""
+    name, overrides, words = None, [], iter(arguments)
+    for word in words:
+        if word == "--config":
+            name = next(words, None)
+        elif word.startswith("--config="):
+            name = word.removeprefix("--config=")
+        elif word != "--resume":
+            overrides.append(word)
+    return name, overrides

@@ -1,0 +1,95 @@
+"""What makes a run a trial: its `trial.json`, and the settings that tell it from other trials."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..config.loading import Origins
+from ..config.schema import DEFAULTS, WARMUP_KEYS, Config
+from ..errors import UserError
+from ..files import write_text
+from ..training.run_folder import FORMAT_VERSION, RunFolder, is_harmless
+
+AXES = ("seed", "optim.lr", *WARMUP_KEYS)  # trials that differ in these alone form an arm
+
+
+@dataclass(frozen=True)
+class TrialRecord:
+    """Written before a trial starts, so that a report knows of the trials that never did."""
+
+    sweep: str
+    position: float  # orders the arms as the sweep file does
+    parameters: dict[str, str]
+    config: dict[str, Any]  # flat; empty for a refused trial
+    warmup_steps: int | None = None
+    refused: str | None = None
+    error: str | None = None
+
+    def write(self, folder: RunFolder) -> None:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        write_text(folder.trial, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}) + "\n", durable=False)
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "TrialRecord":
+        content = folder.read_json(folder.trial)
+        content.pop("format_version", None)
+        try:
+            return cls(**content)
+        except TypeError:
+            raise UserError(f"{folder.trial} is not a trial's record.") from None
+
+
+def changes_result(key: str) -> bool:
+    # Compiling changes the rounding only, and `auto` decides it for each trial.
+    return key == "monitor.stop_collapsed_after" or not (is_harmless(key) or key in ("train.compile", "applied_preset"))
+
+
+def settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a flat config's keys that decide the result. Defaults are left out, so new keys change nothing."""
+    return {
+        key: value
+        for key, value in config.items()
+        if value != DEFAULTS.get(key) and (value or key not in WARMUP_KEYS) and changes_result(key)
+    }
+
+
+def identity(config: Mapping[str, Any]) -> str:
+    return json.dumps(settings(config), sort_keys=True)
+
+
+def label(parameters: Mapping[str, Any]) -> str:
+    return " ".join(f"{short_key(key)}={value}" for key, value in parameters.items())
+
+
+def short_key(key: str) -> str:
+    return key if key.endswith(".name") else key.removeprefix("model.").removeprefix("optim.")
+
+
+def with_trial_defaults(config: Config, origins: Origins, group: str, name: str) -> Config:
+    """Trials are grouped in wandb, and leave the report to the sweep."""
+    defaults = {"group": os.environ.get("WANDB_RUN_GROUP") or group, "name": name or None, "report": False}
+    return config.updated(
+        "log", **{key: value for key, value in defaults.items() if f"log.{key}" not in origins.of_key}
+    )
+
+
+def is_run(path: Path) -> bool:
+    folder = RunFolder(path)
+    return folder.trial.is_file() or (folder.config.is_file() and (folder.data.is_file() or folder.summary.is_file()))
+
+
+def find_runs(path: Path, seen: set[Path] | None = None) -> Iterator[RunFolder]:
+    """The run folders and trials at or under a path, by name."""
+    seen = set() if seen is None else seen
+    if not path.is_dir() or path.resolve() in seen:
+        return
+    seen.add(path.resolve())
+    if is_run(path):
+        yield RunFolder(path)
+        return
+    for child in sorted(path.iterdir()):
+        if not child.name.startswith("."):
+            yield from find_runs(child, seen)

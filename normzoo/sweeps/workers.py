@@ -1,0 +1,130 @@
+"""Worker processes, which import once, keep their data, and run one trial after another."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..config.loading import import_modules
+from ..config.schema import DataConfig
+from ..data.dataset import Data, load_data
+from ..errors import UserError
+from ..training.run import train
+from ..training.run_folder import FolderInUseError
+from .planning import Trial
+
+_KEPT_DATA_SETS = 2
+
+
+class Ending(NamedTuple):
+    status: str  # a run's status, or "busy" if another process has the trial
+    detail: Any  # the summary, or what went wrong
+
+
+class Worker:
+    def __init__(self, gpu: str | None) -> None:
+        # Spawned: CUDA and OpenMP do not survive a fork.
+        context = multiprocessing.get_context("spawn")
+        self.gpu = gpu
+        self.trial: Trial | None = None
+        self.connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, gpu))
+        self._process.start()
+        theirs.close()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
+    def start(self, trial: Trial) -> None:
+        self.trial = trial
+        with contextlib.suppress(OSError):  # it has died, which `ending` reports
+            self.connection.send(trial)
+
+    def ending(self) -> Ending | None:
+        """How its trial ended, once it has."""
+        is_alive = self.is_alive
+        with contextlib.suppress(EOFError, OSError):
+            if self.connection.poll():
+                return self.connection.recv()
+        if is_alive:
+            return None
+        code = self._process.exitcode or 0
+        cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        return Ending("crashed", f"its process {cause}" + (", as when memory runs out" if code == -9 else ""))
+
+    def interrupt(self) -> None:
+        self._process.terminate()
+
+    def close(self) -> None:
+        if self.trial is not None:
+            self._process.kill()
+        self.connection.close()
+
+    def join(self) -> None:
+        self._process.join()
+
+
+def _serve(connection: Connection, gpu: str | None) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # between steps the loop has its own handler
+    if gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    for name in ("WANDB_RUN_ID", "WANDB_SWEEP_ID"):  # or all trials would be one wandb run
+        os.environ.pop(name, None)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    loaded: dict[str, Data] = {}
+
+    def load(config: DataConfig) -> Data:
+        key = config.model_dump_json()
+        if key not in loaded:
+            if len(loaded) == _KEPT_DATA_SETS:
+                del loaded[next(iter(loaded))]
+            loaded[key] = load_data(config)
+        return loaded[key]
+
+    with contextlib.suppress(EOFError):
+        while True:
+            trial: Trial = connection.recv()
+            with _printing_to(trial.folder.output):
+                ending = _run(trial, load)
+            connection.send(ending)
+            gc.collect()  # a model has cycles, and would stay on the GPU beside the next
+
+
+def _run(trial: Trial, load: Any) -> Ending:
+    try:
+        import_modules(trial.plan.config.imports, trial.plan.origins)
+        summary = train(trial.plan, trial.folder.path.name, resume=True, load=load)
+        return Ending(summary["status"], summary)
+    except FolderInUseError as error:
+        return Ending("busy", str(error))
+    except Exception as error:
+        traceback.print_exc()
+        return Ending("crashed", str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")
+
+
+def _die_with_parent() -> None:
+    """An orphan would hold on to its trial's folder."""
+    parent: Any = multiprocessing.parent_process()
+    parent.join()
+    os._exit(1)
+
+
+@contextlib.contextmanager
+def _printing_to(path: Path) -> Iterator[None]:
+    with path.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
