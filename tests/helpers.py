@@ -2,6 +2,7 @@ import contextlib
 import http.server
 import json
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,22 @@ def train_arguments(out, *overrides, config="quickstart"):
         *QUICK,
         *overrides,
     ]
+
+
+def write_sweep(*parameters, header="method: grid", fixed=()):
+    """Its command is that of the packaged sweeps, on a tiny run."""
+    launcher = ["${env}", "accelerate", "launch", "--num_processes=1", "--module", "${program}", "train"]
+    command = [*launcher, "--config=quickstart.yaml", "--model.depth=2", *QUICK, *fixed, "${args}"]
+    lines = ["program: normzoo", header, "metric: {name: objective}", f"command: {json.dumps(command)}", "parameters:"]
+    Path("sweep.yaml").write_text("\n".join([*lines, *(f"  {line}" for line in parameters)]))
+    return "sweep.yaml"
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
 
 
 def read_metrics(run):

@@ -1,14 +1,13 @@
 """The real wandb client, offline or against a loopback mock."""
 
-import gzip
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-from helpers import QuietHandler, read_metrics, read_summary, serving, train_arguments
+from helpers import read_metrics, read_summary, train_arguments
+from wandb_mock import WandbMock
 
 from normzoo.training import tracking
 
@@ -44,34 +43,16 @@ def test_without_a_login_the_offline_run_holds_the_metrics_and_the_grid():
     assert len(list(offline.glob("files/media/images/samples*.png"))) == 1
 
 
-def mock_server(received, status):
-    class Handler(QuietHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            body = gzip.decompress(body) if body.startswith(b"\x1f\x8b") else body
-            received.append(body.decode(errors="replace"))
-            project = {"name": "normzoo", "entity": {"name": "me"}}
-            data = {
-                "viewer": {"id": "1", "entity": "me", "username": "me"},
-                "upsertBucket": {"bucket": {"id": "1", "name": "id", "displayName": "run", "project": project}},
-                "model": {"bucket": None},
-                "createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []},
-            }
-            self.reply(json.dumps({"data": data}).encode(), status, Content_Type="application/json")
-
-    return serving(Handler)
+def test_with_a_login_it_is_online():
+    with WandbMock() as mock:
+        assert "offline" not in train(**mock.environment)
+    ((run, history),) = mock.history.items()
+    assert history[-1]["val/loss"] == read_summary("run")["val/loss"] and mock.configs[run]["model.placement"] == "pre"
 
 
-@pytest.mark.parametrize("status", [200, 500])
-def test_with_a_login_it_is_online_or_falls_back(status):
-    received = []
-    with mock_server(received, status) as url:
-        timeouts = {"WANDB_INIT_TIMEOUT": "2"} if status == 500 else {}
-        output = train(WANDB_BASE_URL=url, WANDB_API_KEY="k" * 40, **timeouts)
-    assert ("wandb is offline (could not connect" in output) == (status == 500), output
-    streamed = "".join(body for body in received if "wandb-history" in body)
-    assert (repr(read_summary("run")["val/loss"]) in streamed) == (status == 200)
-    assert status == 500 or any("model.placement" in body for body in received)
+def test_with_a_failing_server_it_is_offline():
+    with WandbMock(status=500) as mock:
+        assert "wandb is offline (could not connect" in train(**mock.environment, WANDB_INIT_TIMEOUT="2")
 
 
 def test_a_failure_in_wandb_does_not_end_the_run(cli, monkeypatch):

@@ -1,0 +1,114 @@
+"""The answer of a sweep, from run folders written by hand."""
+
+import csv
+import html.parser
+import json
+import math
+from pathlib import Path
+
+import pytest
+from scipy import stats
+
+from normzoo.sweeps.trials import TrialRecord
+from normzoo.training.run_folder import RunFolder
+
+INITIAL = 2.5
+
+
+def write_trials(arms):
+    """{norm: {(warmup, rate): [each seed's loss, or status]}}"""
+    cells = [(norm, *point, seeds) for norm, points in arms.items() for point, seeds in points.items()]
+    for position, (norm, warmup, lr, seeds) in enumerate(cells):
+        for seed, loss in enumerate(seeds):
+            folder = RunFolder(Path(f"sweep/{position}-{seed}"))
+            config = {"model.norm": norm, "optim.warmup_steps": warmup, "optim.lr": lr, "seed": seed}
+            TrialRecord("by hand", position, {"model.norm": norm}, config, warmup).write(folder)
+            status, loss = loss if isinstance(loss, tuple) else (loss, None) if isinstance(loss, str) else ("", loss)
+            summary = {"status": status or "completed", "val/loss": loss, "val/loss_init": INITIAL}
+            summary |= {"val/top1": loss and 1 - loss / 10, "train/spike_score": seed}
+            folder.summary.write_text(json.dumps(summary))
+
+
+def read(name):
+    def typed(text):
+        try:
+            return float(text)
+        except ValueError:
+            return text or None
+
+    with Path(f"sweep/report-{name}.csv").open(newline="") as file:
+        return [{key: typed(text) for key, text in row.items()} for row in csv.DictReader(file)]
+
+
+def picked(row, expected):
+    return {key: row[key] for key in expected} == pytest.approx(expected)
+
+
+def test_each_statistic_matches_the_hand_worked_value(cli):
+    write_trials(
+        {
+            "first": {
+                (0, 0.1): [1.4, 1.5, 1.6],
+                (0, 0.2): [1.0, 1.1, 1.2],
+                (0, 0.4): [1.3, "diverged", ("collapsed", 4.0)],
+            },
+            "second": {(0, 0.1): [1.2, 1.2, 1.2], (0, 0.2): [0.9, 1.3, 1.1], (0, 0.4): [0.8, 0.91, 0.99]},
+        }
+    )
+    output = cli("report", "sweep")
+    first, second = read("arms")
+    # t(0.975, 2) = 4.3027, and the standard deviation is 0.1.
+    assert picked(first, {"best_loss": 1.1, "best_loss_ci95": 4.302653 * 0.1 / math.sqrt(3), "best_lr": 0.2})
+    # Capped at 2.5, the means are 1.5, 1.1 and 2.1.
+    assert picked(first, {"lr_sensitivity": (1.5 + 1.1 + 2.1) / 3 - 1.1, "largest_stable_lr": 0.2})
+    assert picked(first, {"failure_rate": 2 / 9, "spike_score": 1, "top1": 0.89, "best_lr_at_edge": None})
+    paired = stats.ttest_rel([0.8, 0.91, 0.99], [1.0, 1.1, 1.2]).confidence_interval()
+    assert picked(second, {"difference": -0.2, "difference_ci95": (paired.high - paired.low) / 2, "verdict": "better"})
+    assert picked(second, {"largest_stable_lr": 0.4, "fails_above_it": "False", "best_lr_at_edge": "highest"})
+    assert "edge of the grid" in output and "second (the highest)" in output and "≥ 0.4" in output
+
+    cells = read("cells")
+    assert picked(cells[2], {"loss": (1.3 + INITIAL + 4.0) / 3, "failed": 2, "seeds": 3, "top1": None})
+    assert picked(cells[4], {"difference": 0.0, "verdict": "within noise"})
+
+
+def test_the_shortest_warmup_is_within_two_per_cent_of_the_best(cli):
+    losses = {0: (1.5, "diverged"), 10: (1.021, 1.4), 30: (1.3, 1.019), 100: (1.2, 1.0)}
+    write_trials({"one": {(w, lr): [pair[i]] for w, pair in losses.items() for i, lr in enumerate((0.1, 0.2))}})
+    assert "One seed only" in cli("report", "sweep")
+    (arm,) = read("arms")
+    assert picked(arm, {"shortest_warmup_steps": 30, "best_warmup_steps": 100, "best_loss_ci95": None})
+
+
+def test_a_crashed_trial_is_missing_and_pairs_go_by_seed(cli):
+    write_trials({"a": {(0, 0.1): ["crashed", 1.0, 2.0]}, "b": {(0, 0.1): [9.0, 1.1, 2.1]}})
+    assert "1 of 6 trials have no result (1 crashed)" in cli("report", "sweep")
+    a, b = read("arms")
+    assert picked(a, {"best_loss": 1.5, "missing": 1, "failure_rate": 0, "largest_stable_lr": None})
+    assert picked(b, {"difference": 0.1, "verdict": "worse"})
+    cli("report", "sweep", "--baseline=b")
+    assert picked(read("arms")[0], {"difference": -0.1, "baseline": "b"})
+    assert "a; b" in cli("report", "sweep", "--baseline=c", code=2)
+
+
+def test_runs_that_differ_in_a_key_that_was_not_swept_are_not_averaged(cli):
+    write_trials({"a": {(0, 0.1): [1.0, 2.0]}})
+    record = json.loads(Path("sweep/0-1/trial.json").read_text())
+    record["config"]["optim.weight_decay"] = 0.3
+    Path("sweep/0-1/trial.json").write_text(json.dumps(record))
+    cli("report", "sweep")
+    assert [(arm["optim.weight_decay"], arm["best_loss"]) for arm in read("arms")][1] == (0.3, 2.0)
+
+
+def test_names_stay_text(cli):
+    names = ["<b>", "=1+1", "$\\x$|*a*", '"><script>alert(1)</script>']
+    write_trials({name: {(0, 0.1): [1.0], (0, 0.2): ["diverged"]} for name in names})
+    assert "<b>" in cli("report", "sweep")
+    assert [arm["arm"] for arm in read("arms")] == ["<b>", "'=1+1", *names[2:]]
+
+    tags, texts = set(), set()
+    page = html.parser.HTMLParser()
+    page.handle_starttag, page.handle_data = (lambda tag, attributes: tags.add(tag)), texts.add
+    page.feed(Path("sweep/report.html").read_text())
+    assert texts >= set(names) and not tags & {"b", "script"} and "img" in tags
+    assert "| \\<b\\> |" in Path("sweep/report.md").read_text()
