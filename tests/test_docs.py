@@ -27,7 +27,10 @@ def test_python_examples_run(code, own_registries):
 @pytest.mark.parametrize("text", examples("yaml"))
 def test_config_examples_are_valid(text, cli):
     Path("example.yaml").write_text(text)
-    assert "precision" in cli("train", "--config=example.yaml", "--dry-run")
+    if text.startswith("program:"):
+        assert "to run" in cli("sweep", "example.yaml", "--dry-run")
+    else:
+        assert "precision" in cli("train", "--config=example.yaml", "--dry-run")
 
 
 def test_the_config_reference_matches_the_schema():

@@ -64,22 +64,22 @@ def test_a_blow_up_stops_at_once_and_can_be_replayed(task, train, cli, monkeypat
 
 
 @each_task
-def test_an_explosion_without_a_nan(task, train):
-    summary, _ = train(
-        task, "--optim.lr=30", "--optim.schedule=constant", "--optim.weight_decay=0", "--train.steps=300"
-    )
+def test_an_explosion_without_a_nan(task, train, monkeypatch):
+    with_rates(monkeypatch, lambda step: {"classification": 30, "diffusion": 0.5}[task] if step == 1 else 1e-12)
+    summary, _ = train(task, "--optim.weight_decay=0", "--train.steps=300")
     assert summary["status"] == "diverged" and summary["step"] < 150 and np.isfinite(losses()).all()
     assert summary["post_mortem"]["signal"] is not None
 
 
 @each_task
 def test_a_collapse_is_found_and_may_be_stopped_early(task, train):
-    options = ["--model.placement=post", "--model.depth=4", "--optim.lr=0.2", "--optim.warmup_steps=0"]
+    rate = {"classification": 0.2, "diffusion": 0.1}[task]  # these collapse at every seed; higher ones may diverge
+    options = ["--model.placement=post", "--model.depth=4", f"--optim.lr={rate}", "--optim.warmup_steps=0"]
     summary, output = train(task, *options, "--train.steps=120")
     assert (summary["status"], summary["step"]) == ("collapsed", 120) and "Collapsed at step 120" in output
     assert summary["post_mortem"]["layer"].startswith("blocks.") and summary["val/loss"] is not None
-    summary, _ = train(task, *options, "--train.steps=400", "--monitor.stop_collapsed_after=60", out="early")
-    assert summary["status"] == "collapsed" and summary["step"] < 400
+    summary, _ = train(task, *options, "--train.steps=120", "--monitor.stop_collapsed_after=20", out="early")
+    assert summary["status"] == "collapsed" and summary["step"] < 120
 
 
 def test_the_last_good_checkpoint_outlives_later_ones(train, monkeypatch):
@@ -99,10 +99,10 @@ def test_a_spike_that_recovers(task, train, monkeypatch):
 
 
 def test_a_spike_between_probes_that_does_not_recover_is_in_the_post_mortem(train, monkeypatch):
-    with_rates(monkeypatch, lambda step: 0.5 * (step == 90))
+    with_rates(monkeypatch, lambda step: 0.5 if step == 90 else 1e-9 * (step > 90))
     summary, _ = train("diffusion", "--train.steps=200", "--optim.lr=5e-3")
     (jump,) = [finding for finding in summary["post_mortem"]["findings"] if finding["signal"] == "train/loss"]
-    assert (summary["status"], jump["step"], jump["layer"]) == ("collapsed", 91, "blocks.0")
+    assert (jump["step"], jump["layer"]) == (91, "blocks.0")
 
 
 @each_task

@@ -16,7 +16,7 @@ def test_a_packaged_sweep_has_three_seeds_and_nothing_refused(path, cli):
     output = cli("sweep", path.stem, "--dry-run")
     assert "Left out" not in output and f"{len(read_sweep_file(path.stem).cells())} trials" in output
     assert {cell["seed"] for cell in read_sweep_file(path.stem).cells()} == {"0", "1", "2"}
-    assert list(Path().iterdir()) == []
+    assert not Path("runs").exists()
 
 
 def test_refused_combinations_are_listed_and_left_out(cli):

@@ -52,6 +52,10 @@ class WandbMock(contextlib.ExitStack):
             return {"agentHeartbeat": {"agent": {"id": "agent1"}, "commands": json.dumps(self._commands(variables))}}
         if operation == "UpsertBucket":
             return self._upsert_run(variables)
+        if operation == "ArtifactType":
+            return {"project": None}
+        if operation == "CreateArtifact":  # a table is one; as it is committed already, nothing is uploaded
+            return {"createArtifact": {"artifact": {"id": "1", "state": "COMMITTED", "artifactSequence": {}}}}
         viewer = {"id": "1", "entity": "me", "username": "me"}
         files = {"runID": "1", "uploadHeaders": [], "files": []}
         return {"viewer": viewer, "model": {"bucket": None}, "createRunFiles": files}

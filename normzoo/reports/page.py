@@ -30,12 +30,14 @@ _RESULTS = {
 }
 
 
-def data_url(figure: Figure | None) -> str | None:
-    if figure is None:
-        return None
+def png(figure: Figure) -> bytes:
     stream = io.BytesIO()
     figure.savefig(stream, format="png")
-    return "data:image/png;base64," + base64.b64encode(stream.getvalue()).decode()
+    return stream.getvalue()
+
+
+def data_url(figure: Figure | None) -> str | None:
+    return None if figure is None else "data:image/png;base64," + base64.b64encode(png(figure)).decode()
 
 
 def _cell(value: Any) -> str:

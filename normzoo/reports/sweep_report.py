@@ -12,7 +12,7 @@ from ..models.description import text_table
 from ..sweeps.analysis import Analysis
 from ..terminal import say
 from ..training.tracking import Tracker
-from .page import data_url, render
+from .page import data_url, png, render
 from .sweep_figures import MAX_ARMS, map_figure, rate_figure
 from .sweep_tables import Row, Table, arm_table, detail_tables, notes, records
 
@@ -48,7 +48,7 @@ def write_sweep_report(analysis: Analysis, page: Path, wandb: LogConfig | None =
     if wandb is not None:
         log = wandb.model_copy(update={"name": f"{title} report"})
         tracker = Tracker(log, {}, page.parent, job_type="report")
-        tracker.log_report(rows, {name: figure for name, figure in figures.items() if figure is not None})
+        tracker.log_report(rows, {name: png(figure) for name, figure in figures.items() if figure is not None})
         tracker.finish({"status": "completed"})
 
 

@@ -70,6 +70,7 @@ def arm_table(analysis: Analysis) -> Table:
         {
             _arm_title(analysis): arm.name,
             "best loss": _interval(arm.best.loss) if arm.best else "missing",
+            **_comparison(analysis, arm),
             "accuracy": _percent(arm.best.top1 if arm.best else None),
             "at rate": _number(arm.best.lr if arm.best else None),
             "at warmup": str(arm.best.warmup_steps) if arm.best and len(arm.curves) > 1 else "",
@@ -79,7 +80,6 @@ def arm_table(analysis: Analysis) -> Table:
             "failed": f"{arm.failed}/{arm.scored}",
             "missing": str(len(arm.results) - arm.scored or ""),
             "spikes, %": _number(mean_spike_score(arm.results), ".2f"),
-            **_comparison(analysis, arm),
         }
         for arm in analysis.arms
     ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 import shlex
 import sys
@@ -9,6 +10,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
+
+from PIL import Image
 
 from ..config.schema import LogConfig
 from ..terminal import say
@@ -74,12 +77,12 @@ class Tracker:
 
                 self._run.log(metrics | ({"samples": wandb.Image(str(picture))} if picture else {}))
 
-    def log_report(self, tables: dict[str, list[dict[str, Any]]], figures: dict[str, Any]) -> None:
+    def log_report(self, tables: dict[str, list[dict[str, Any]]], pngs: dict[str, bytes]) -> None:
         if self._run is not None:
             with self._guarded():
                 import wandb
 
-                media = {name: wandb.Image(figure) for name, figure in figures.items()}
+                media = {name: wandb.Image(Image.open(io.BytesIO(png))) for name, png in pngs.items()}
                 for name, rows in tables.items():
                     columns = list(rows[0]) if rows else []
                     media[name] = wandb.Table(columns, [list(row.values()) for row in rows], allow_mixed_types=True)
