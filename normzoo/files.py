@@ -43,18 +43,26 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 @contextlib.contextmanager
+def naming_file(path: Path) -> Iterator[None]:
+    """A failed write does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) if error.errno else error from None
+
+
+@contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yields a temporary path, whose file then takes the place of `path`. A durable one survives a power cut."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        yield partial
-        if durable:
-            flush_to_disk(partial)
-        partial.replace(path)
-        if durable:
-            flush_to_disk(path.parent)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) if error.errno else error from None
+        with naming_file(path):
+            yield partial
+            if durable:
+                flush_to_disk(partial)
+            partial.replace(path)
+            if durable:
+                flush_to_disk(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 

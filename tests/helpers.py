@@ -9,6 +9,7 @@ import numpy as np
 import timm
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import normzoo  # noqa: F401
 
@@ -81,6 +82,10 @@ def read_metrics(run):
 
 def read_summary(run):
     return json.loads((Path(run) / "summary.json").read_text())
+
+
+def weights(run):
+    return load_file(f"{run}/model/model.safetensors")
 
 
 def load_exported(run):

@@ -8,8 +8,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, read_metrics, read_summary, train_arguments
+from helpers import ROOT, read_summary, train_arguments
 
+from normzoo.training import launcher
 from normzoo.training.hardware import cores_per_process
 
 
@@ -28,16 +29,37 @@ def test_the_launcher_gets_every_core():
     assert read_summary("run")["hardware"]["threads"] == cores_per_process()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_processes_match_one(cli):
-    options = ["--data.val_size=51", "--model.embed_norm=actnorm", "--augment.crop=pad", "--optim.name=sgd"]
-    cli(*train_arguments("one", *options))
-    ranks = ["--multi_gpu", "--num_processes=2", "--main_process_port=0"]
-    launch(ranks, train_arguments("two", *options), os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
-    assert read_summary("two")["hardware"]["processes"] == 2
-    for one, two in zip(read_metrics("one"), read_metrics("two"), strict=True):
-        shared = [key for key in one if not key.startswith(("blocks/", "monitor/"))]  # probes see one rank's images
-        assert [two[key] for key in shared] == pytest.approx([one[key] for key in shared], rel=1e-4)
+def test_processes_that_the_launcher_drops_are_an_error():
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", "--num_processes=2", ROOT / "train.py"]
+    result = subprocess.run([*command, *train_arguments("run")[1:]], capture_output=True, text=True, timeout=300)
+    assert "but started one" in result.stderr and not Path("run").exists()
+
+
+FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "WORLD_SIZE": "2"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "option", "words"),
+    [
+        ({"ACCELERATE_MIXED_PRECISION": "fp16"}, "--train.precision=auto", "needs a GPU"),
+        ({"ACCELERATE_MIXED_PRECISION": "bf16"}, "--train.precision=fp32", "the launcher asks for bf16"),
+        ({"ACCELERATE_USE_DEEPSPEED": "true"}, "--seed=0", "DeepSpeed"),
+        ({"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR"}, "--seed=0", "train.compile"),
+        ({"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "2"}, "--seed=0", "train.accumulation"),
+        ({"WORLD_SIZE": "3"}, "--seed=0", "train.batch_size (in the command line): 16 does not split"),
+        (FSDP | {"FSDP_VERSION": "1"}, "--seed=0", "Set it to 2"),
+        (FSDP | {"FSDP_OFFLOAD_PARAMS": "true"}, "--seed=0", "offload"),
+        (FSDP, "--monitor.sharpness=true", "monitor.sharpness"),
+        (FSDP, "--optim.name=muon", "optim.name"),
+    ],
+)
+def test_what_the_launcher_asks_is_applied_or_refused(environment, option, words, cli, monkeypatch):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    if "FSDP_VERSION" in environment:
+        assert "needs two GPUs" in cli(*train_arguments("run", option), code=2)
+        monkeypatch.setattr(launcher, "FSDP_DEVICES", ("cpu",))
+    assert words in cli(*train_arguments("run", option), code=2)
 
 
 def test_the_wheel_holds_the_tree_and_runs_beside_a_users_models_folder(tmp_path):

@@ -127,12 +127,12 @@ def test_overfitting_is_no_failure(train):
 def test_steps_that_the_loss_scaler_skips_are_counted_and_no_failure(train, monkeypatch):
     prepare = Learner.__init__
 
-    def with_scaler(self, model, task, config, accelerator):
+    def with_scaler(self, model, task, config, accelerator, batches):
         accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-60)
         monkeypatch.setattr(
             accelerator, "unscale_gradients", lambda: accelerator.scaler.unscale_(self.optimizer.optimizer)
         )
-        prepare(self, model, task, config, accelerator)
+        prepare(self, model, task, config, accelerator, batches)
 
     monkeypatch.setattr(Learner, "__init__", with_scaler)
     summary, _ = train("classification", "--train.steps=60")

@@ -1,6 +1,4 @@
 import json
-import os
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -8,21 +6,15 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from helpers import QUICK, load_exported, read_metrics, read_summary, train_arguments
-from safetensors.torch import load_file
+from helpers import QUICK, load_exported, read_metrics, read_summary, train_arguments, weights
 from sklearn.datasets import load_digits
 from torch.testing import assert_close
 
 from normzoo.data.dataset import load_data
 from normzoo.training.hardware import can_compile
-from normzoo.training.learner import Learner
 from normzoo.training.run_folder import RunFolder
 
 RANDOM = ["--model.drop_path_rate=0.2", "--augment.crop=pad", "--train.ema=0.9", "--train.accumulation=2"]
-
-
-def weights(run):
-    return load_file(f"{run}/model/model.safetensors")
 
 
 def score_by_hand(model):
@@ -124,44 +116,6 @@ def test_divergence_is_a_result(cli):
     assert (summary["status"], summary["val/loss"]) == ("diverged", None) and "Diverged" in output
     assert summary["val/loss_init"] == pytest.approx(2.3, abs=0.1)
     assert read_metrics("run")[-1]["step"] == summary["step"] < 6 and not Path("run/model").exists()
-
-
-def test_an_interrupted_run_resumes_to_identical_weights(cli, monkeypatch):
-    options = [*RANDOM, "--model.norm=actnorm", "--model.qk_norm=true", "--train.checkpoint_every=2", "--resume"]
-    cli(*train_arguments("whole", *options))
-    update = Learner.update
-
-    def signalled(self, step, *arguments):
-        if step == 3:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return update(self, step, *arguments)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "update", signalled)
-        cli(*train_arguments("parts", *options), code=130)
-    assert (read_summary("parts")["status"], read_summary("parts")["step"]) == ("interrupted", 3)
-    assert "optim.lr: 0.003 then, 0.1 now" in cli(*train_arguments("parts", *options, "--optim.lr=0.1"), code=2)
-    assert json.loads(cli("eval", "parts", "--step=2"))["step"] == 2
-
-    newest = Path("parts/checkpoints/step-00000003.pt")
-    content = bytearray(newest.read_bytes())
-    content[len(content) // 2 : len(content) // 2 + 4096] = b"\xff" * 4096
-    newest.write_bytes(content)
-    output = cli(*train_arguments("parts", *options))
-    assert "damaged" in output and "after step 2" in output
-    assert read_metrics("parts") == read_metrics("whole")
-    assert read_summary("parts")["val/loss_init"] == read_summary("whole")["val/loss_init"]
-    assert_close(weights("parts"), weights("whole"), rtol=0, atol=0)
-    assert "already ended" in cli(*train_arguments("parts", *options))
-
-
-def test_a_run_is_never_overwritten_or_shared(cli):
-    cli(*train_arguments("run"))
-    assert "already holds a run" in cli(*train_arguments("run"), code=2)
-    busy = RunFolder(Path("busy"))
-    busy.claim(resume=False)
-    assert "Another run" in cli(*train_arguments("busy"), code=2)
-    busy.release()
 
 
 def test_fine_tuning_from_a_run_folder(cli):

@@ -1,6 +1,7 @@
 """The `normzoo` command."""
 
 import argparse
+import errno
 import importlib
 import os
 import sys
@@ -44,7 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:  # a full disk or a forbidden folder is no bug to trace
-        print(f"normzoo: error: {error}", file=sys.stderr)
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = ". Make room; a run then continues from its last checkpoint with --resume." * is_full
+        print(f"normzoo: error: {error}{advice}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

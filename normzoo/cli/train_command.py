@@ -8,6 +8,7 @@ from ..files import user_path
 from ..sweeps.agent import is_under_agent, train_for_agent
 from ..training.resolve import resolve
 from ..training.run import train
+from ..training.run_folder import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +23,8 @@ def run(args: argparse.Namespace, overrides: list[str]) -> int:
     config, origins = load_config(args.config, overrides)
     if is_under_agent() and not (args.dry_run or args.replay):
         return _exit_code(train_for_agent(config, origins))
+    if args.resume and config.out is not None:
+        config = RunFolder(Path(config.out)).with_stored_precision(config)
     plan = resolve(config, origins)
     replay = user_path(args.replay) if args.replay else None
     if replay is not None and not replay.is_file():

@@ -1,5 +1,6 @@
 """Merges `extends`, the file, its preset and the overrides into one validated config."""
 
+import contextlib
 import importlib
 import re
 import sys
@@ -10,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..errors import UserError
+from ..errors import SettingError, UserError
 from ..files import user_path
 from ..models.names import as_switch, choose
 from ..models.options import OPTION_NAMES, SIZE_LISTS, canonical_arguments
@@ -45,6 +46,13 @@ class Origins:
         keys = [keys] if isinstance(keys, str) else keys
         places = [f"{key} (in {self.of_key[key]})" if key in self.of_key else key for key in keys]
         return UserError(f"{', '.join(places) or self.file}: {problem}{'' if problem.endswith(('.', '?')) else '.'}")
+
+    @contextlib.contextmanager
+    def naming(self) -> Iterator[None]:
+        try:
+            yield
+        except SettingError as error:
+            raise self.error(error.key, error.problem) from None
 
     def section_error(self, section: str, problem: str) -> UserError:
         """Blames those of the section's keys that the problem's first sentence names."""

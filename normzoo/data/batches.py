@@ -1,7 +1,8 @@
 """Batches. The global training batch, with all its augmentation, is a pure function of seed and step."""
 
+import atexit
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -56,7 +57,7 @@ class Batches(Dataset[Any]):
         except UserError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 
-    def load(self, indices: Sequence[int], workers: int, device: torch.device) -> Iterator[Batch]:
+    def load(self, indices: Sequence[int], workers: int, device: torch.device) -> Generator[Batch, None, None]:
         loader = DataLoader(
             self,
             batch_size=None,
@@ -66,14 +67,23 @@ class Batches(Dataset[Any]):
             worker_init_fn=_leave_interrupts_to_the_trainer,
             generator=torch.Generator(),  # or it would draw from the global one
         )
-        for batch in loader:
-            if isinstance(batch, UserError):
-                raise batch
-            yield Batch(*(tensor.to(device, non_blocking=True) for tensor in batch))
+        batches = iter(loader)
+        stop_workers = getattr(batches, "_shutdown_workers", lambda: None)
+        atexit.register(stop_workers)  # or Python would send them SIGTERM, and wait for ever
+        try:
+            for batch in batches:
+                if isinstance(batch, UserError):
+                    raise batch
+                yield Batch(*(tensor.to(device, non_blocking=True) for tensor in batch))
+        finally:
+            atexit.unregister(stop_workers)
+            stop_workers()
 
 
 def _leave_interrupts_to_the_trainer(worker: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    """Slurm and the launcher signal every process, and a worker's death would end the run before it has saved."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
 
 
 class TrainBatches(Batches):

@@ -9,6 +9,7 @@ from ..data.dataset import Data
 from ..tasks import create_task
 from ..terminal import with_progress
 from ..training import hardware
+from ..training.launcher import create_accelerator
 from ..training.learner import Learner
 from ..training.model import create_trainable_model
 from ..training.resolve import Plan
@@ -22,11 +23,11 @@ _HOPELESS = 100  # times the first loss
 def ramp(plan: Plan, data: Data, steps: int) -> dict[str, Any]:
     """With the config's own optimiser, clipping, batch and augmentation, but without its schedule."""
     config = plan.config.updated("train", compile=False, ema=None)
-    accelerator = hardware.create_accelerator(config.train)
+    accelerator = create_accelerator(config.train)
     model = create_trainable_model(config, plan.source, plan.inputs, data.classes)
     task, size = create_task(config, plan.inputs, model), config.train.batch_size
-    learner = Learner(model, task, config, accelerator)
     batches = TrainBatches(data.train, plan.inputs, config.augment, config.seed, size, slice(0, size))
+    learner = Learner(model, task, config, accelerator, batches)
     workers = hardware.choose_workers(config.data.workers, data.is_streamed)
     rates, losses = np.geomspace(LOWEST_RATE, HIGHEST_RATE, steps).tolist(), []
     loaded = with_progress(batches.load(range(1, steps + 1), workers, accelerator.device), "Ramping the rate", steps)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ..models.description import find_gates
 from ..models.discovery import find_norms
 from ..models.layers.norms import DynamicTanh, ScaleNorm
-from .probes import OTHER, Readings, magnitude, ratio
+from .probes import OTHER, Readings, magnitude, ratio, whole
 
 
 def _joint_magnitude(tensors: Iterable[Tensor]) -> float:
@@ -42,7 +42,8 @@ class BlockParameters:
         """Mean absolute values."""
         readings: Readings = defaultdict(dict)
         for (probe, label), tensors in self.watched.items():
-            readings[probe][label] = torch.cat([t.detach().flatten() for t in tensors]).float().abs().mean().item()
+            values = torch.cat([whole(tensor.detach()).flatten() for tensor in tensors])
+            readings[probe][label] = values.float().abs().mean().item()
         return readings
 
     def read_gradients(self, optimizer: Optimizer | None) -> Readings:

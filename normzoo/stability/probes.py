@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from timm.models import vision_transformer
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.overrides import TorchFunctionMode
 
 from ..models.layers.norms import DynamicTanh, widen
@@ -36,10 +37,15 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     return {name: block for name, block in found.items() if not any(other.startswith(f"{name}.") for other in found)}
 
 
+def whole(tensor: Any) -> Tensor:
+    """Under FSDP2, gathered from every rank."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def magnitude(tensor: Tensor) -> float:
     """The Euclidean norm, in float64 where the device has it: an exploding stream's squares overflow fp32."""
     dtype = torch.float32 if tensor.device.type == "mps" else torch.float64
-    return torch.linalg.vector_norm(tensor.detach(), dtype=dtype).item()
+    return torch.linalg.vector_norm(whole(tensor.detach()), dtype=dtype).item()
 
 
 def ratio(numerator: float, denominator: float) -> float:
@@ -78,6 +84,8 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
         model.train(modes[model])  # some timm models clear their caches here
         for module, is_training in modes.items():
             module.training = is_training
+            if isinstance(module, FSDPModule):  # it would keep its whole weights for a backward pass
+                module.reshard()
 
 
 def token_similarity(tokens: Tensor) -> float:

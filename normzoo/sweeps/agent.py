@@ -16,7 +16,6 @@ from ..terminal import is_first_rank, say
 from ..training.resolve import is_refusal, resolve
 from ..training.run import train
 from ..training.run_folder import RunFolder
-from ..training.schedule import create_schedule
 from ..training.tracking import Tracker
 from .trials import TrialRecord, label, with_trial_defaults
 
@@ -43,7 +42,7 @@ def train_for_agent(config: Config, origins: Origins) -> dict[str, Any]:
     record = TrialRecord(sweep, time.time(), _parameters(), {})
     config = with_trial_defaults(config, origins, sweep, label(record.parameters))
     config = config.updated("log", project=os.environ.get("WANDB_PROJECT"), entity=os.environ.get("WANDB_ENTITY"))
-    config = config.model_copy(update={"out": str(folder.path)})
+    config = folder.with_stored_precision(config.model_copy(update={"out": str(folder.path)}))
     try:
         plan = resolve(config, origins)
     except UserError as error:
@@ -58,7 +57,7 @@ def train_for_agent(config: Config, origins: Origins) -> dict[str, Any]:
         return summary
 
     images = plan.expected_train_images()
-    warmup = plan.config.optim.warmup_steps if images is None else create_schedule(plan.config, images).warmup_steps
+    warmup = plan.config.optim.warmup_steps if images is None else plan.schedule(images).warmup_steps
     record = replace(record, config=plan.config.flat(), warmup_steps=warmup)
     if is_first_rank() and not folder.config.exists():
         record.write(folder)

@@ -15,7 +15,6 @@ from ..terminal import with_progress
 from ..training import hardware
 from ..training.resolve import Plan, is_refusal, resolve
 from ..training.run_folder import RunFolder, differences
-from ..training.schedule import create_schedule
 from .sweep_file import Cell, SweepFile
 from .trials import AXES, TrialRecord, changes_result, find_runs, identity, label, settings, with_trial_defaults
 
@@ -134,7 +133,7 @@ class SweepPlan:
         for index, trial in enumerate(self.trials):
             if (images := train_images(trial)) is not None:
                 try:
-                    schedule = create_schedule(trial.plan.config, images)
+                    schedule = trial.plan.schedule(images)
                 except UserError as error:
                     raise _in_trial(trial.cell, error) from None
                 record = replace(trial.record, warmup_steps=schedule.warmup_steps)

@@ -43,8 +43,7 @@ class TrialRecord:
 
 
 def changes_result(key: str) -> bool:
-    # Compiling changes the rounding only, and `auto` decides it for each trial.
-    return key == "monitor.stop_collapsed_after" or not (is_harmless(key) or key in ("train.compile", "applied_preset"))
+    return key == "monitor.stop_collapsed_after" or not (is_harmless(key) or key == "applied_preset")
 
 
 def settings(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Chooses threads, precision and compilation for this machine, and sets Accelerate up."""
+"""Chooses threads, precision and compilation for this machine."""
 
 import contextlib
 import ctypes
@@ -12,10 +12,8 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 
-from ..config.schema import TrainConfig
-from ..errors import UserError
+from ..errors import SettingError
 
 # Forward-pass FLOPs of a whole run above which compiling repays its minute or so.
 COMPILE_ABOVE_FLOPS = {"cpu": 1.5e13, "cuda": 3e15}
@@ -71,17 +69,20 @@ def choose_precision(asked: str) -> str:
     launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # also "no" when the user chose nothing
     if launcher != "no":
         if launcher not in ("bf16", "fp16") or asked not in ("auto", launcher):
-            raise UserError(f"The launcher asks for {launcher}, but train.precision is {asked}. Make them agree.")
+            raise SettingError("train.precision", f"it is {asked}, but the launcher asks for {launcher}")
         asked = launcher
     device = device_type()
     if asked == "fp16" and device == "cpu":
-        raise UserError("train.precision=fp16 needs a GPU: on a CPU, Accelerate would run fp32. Use bf16.")
+        raise SettingError("train.precision", "fp16 needs a GPU: on a CPU, Accelerate would run fp32. Use bf16")
     if asked != "auto":
         return asked
     if device == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    has_fast_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return "bf16" if device == "cpu" and has_fast_bf16 else "fp32"
+    return "bf16" if device == "cpu" and has_fast_bf16() else "fp32"
+
+
+def has_fast_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def can_compile() -> bool:
@@ -93,20 +94,6 @@ def compiling_pays(forward_flops: float) -> bool:
     return can_compile() and forward_flops > COMPILE_ABOVE_FLOPS[device_type()]
 
 
-def check_launcher(config: TrainConfig) -> None:
-    """Refuses what Accelerate would apply behind the config's back, or silently drop."""
-    for variable, name in (("FSDP", "FSDP"), ("DEEPSPEED", "DeepSpeed"), ("MEGATRON_LM", "Megatron-LM")):
-        if os.environ.get(f"ACCELERATE_USE_{variable}", "").lower() in ("1", "true"):
-            raise UserError(f"The launcher asks for {name}, but normzoo trains with plain data parallelism only.")
-    if os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") != "1":
-        raise UserError("ACCELERATE_GRADIENT_ACCUMULATION_STEPS is set. Unset it, and use train.accumulation.")
-    if config.batch_size % (world_size() * config.accumulation):
-        raise UserError(
-            f"train.batch_size={config.batch_size} does not split evenly over {world_size()} process(es) "
-            f"and train.accumulation={config.accumulation}."
-        )
-
-
 def use_machine(threads: int) -> torch.device:
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
@@ -116,16 +103,6 @@ def use_machine(threads: int) -> torch.device:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     return torch.device(device_type())
-
-
-def create_accelerator(config: TrainConfig) -> Accelerator:
-    AcceleratorState._reset_state(reset_partial_state=True)  # or an earlier run's precision would stick
-    precision = "no" if config.precision == "fp32" else config.precision
-    accelerator = Accelerator(cpu=device_type() == "cpu", mixed_precision=precision)
-    if accelerator.num_processes != world_size():
-        raise UserError(f"{world_size()} processes were launched, but {accelerator.num_processes} joined the run.")
-    use_machine(config.threads or choose_threads())
-    return accelerator
 
 
 def environment(accelerator: Accelerator) -> dict[str, Any]:

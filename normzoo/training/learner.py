@@ -1,6 +1,7 @@
 """The model, optimiser and moving average, and one update of them."""
 
 import contextlib
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -10,13 +11,17 @@ from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
 from ..config.schema import Config
+from ..data.batches import TrainBatches
 from ..data.draws import generator
 from ..errors import UserError
+from ..models.layers.norms import ActNorm
 from ..models.layers.residual import Block
-from ..stability.probes import scratch_buffers
+from ..stability.probes import scratch_buffers, whole
 from ..tasks.base import Examples, Task
+from . import launcher, sharding
 from .ema import Ema
 from .optimizer import create_optimizer, set_learning_rate
+from .ranks import Ranks
 
 # A run shows its speed before it pauses to compile. Fixed by step, so that a resumed run does the same.
 EAGER_STEPS = 3
@@ -30,19 +35,47 @@ class Update(NamedTuple):
 
 
 class Learner:
-    def __init__(self, model: Any, task: Task, config: Config, accelerator: Accelerator) -> None:
+    def __init__(self, model: Any, task: Task, config: Config, accelerator: Accelerator, batches: TrainBatches) -> None:
         self.task = task
         self.config = config
         self.accelerator = accelerator
+        self.ranks = Ranks(accelerator)
+        self.is_sharded = launcher.asks_for_fsdp()
         self.model = _with_synchronized_statistics(model, accelerator).to(accelerator.device).train()
         if config.train.grad_checkpointing:
             model.set_grad_checkpointing()
         self._awaits_compilation = bool(config.train.compile)
-        self.wrapped, self.optimizer = accelerator.prepare(self.model, create_optimizer(self.model, config.optim))
-        # Autocast is applied in `_forward`, so that the model itself still runs in fp32 for the sharpness.
-        accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        if self.is_sharded:
+            self._initialize_actnorms(batches)
+            sharding.shard(self.model, accelerator.device, launcher.reshards_after_forward())
+            self.wrapped, self.optimizer = self.model, create_optimizer(self.model, config.optim)
+        else:
+            self.wrapped, self.optimizer = accelerator.prepare(self.model, create_optimizer(self.model, config.optim))
+            # Autocast is applied in `_forward`, so that the model itself still runs in fp32 for the sharpness.
+            accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         self.last_inputs: list[tuple[Tensor, ...]] = []  # the model's arguments in each pass of the last update
         self.ema = Ema(self.model, config.train.ema) if config.train.ema else None
+
+    @torch.no_grad()
+    def _initialize_actnorms(self, batches: TrainBatches) -> None:
+        """As the first update would. Under FSDP, what a forward pass writes to a weight is thrown away."""
+        if not any(isinstance(module, ActNorm) for module in self.model.modules()):
+            return
+        scratch = copy.deepcopy(self.model)
+        (batch,) = batches.load([1], 0, self.accelerator.device)
+        self._seed(1)
+        with self.accelerator.autocast():
+            self.task.loss(scratch, self._part(self.task.examples(batch, batches.draws(1)), 0))
+        for own, initialized in zip(self.model.modules(), scratch.modules(), strict=True):
+            if isinstance(own, ActNorm):
+                own.load_state_dict(initialized.state_dict())
+
+    def _seed(self, step: int) -> None:
+        """Dropout and drop path draw from torch's generator, so a resumed run needs no saved random state."""
+        torch.manual_seed(int(generator(self.config.seed, step, f"model {self.ranks.index}").integers(2**63)))
+
+    def _part(self, examples: Examples, index: int) -> Examples:
+        return {name: values.chunk(self.config.train.accumulation)[index] for name, values in examples.items()}
 
     def compiles_at(self, step: int) -> bool:
         return self._awaits_compilation and step > EAGER_STEPS
@@ -61,16 +94,13 @@ class Learner:
         if self.compiles_at(step):
             _compile(self.model)
             self._awaits_compilation = False
-        # Dropout and drop path draw from torch's generator, so a resumed run needs no saved random state.
-        purpose = f"model {accelerator.process_index}"
-        torch.manual_seed(int(generator(self.config.seed, step, purpose).integers(2**63)))
+        self._seed(step)
         self.optimizer.zero_grad()
         self.last_inputs = []
         loss = torch.zeros((), device=accelerator.device)
         for index in range(passes):
-            part = {name: values.chunk(passes)[index] for name, values in examples.items()}
             with accelerator.no_sync(self.wrapped) if index < passes - 1 else contextlib.nullcontext():
-                part_loss = self.task.loss(self._forward, part) / passes
+                part_loss = self.task.loss(self._forward, self._part(examples, index)) / passes
                 with self._counting_batches_once():
                     accelerator.backward(part_loss)
             loss += part_loss.detach()
@@ -78,7 +108,7 @@ class Learner:
         accelerator.unscale_gradients()
         parameters = [parameter for parameter in self.model.parameters() if parameter.grad is not None]
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
-        mean_loss, grad_norm = torch.stack([accelerator.reduce(loss, "mean"), norm]).tolist()
+        mean_loss, grad_norm = torch.stack([accelerator.reduce(loss, "mean"), whole(norm)]).tolist()
         # fp16's loss scaler overflows on purpose now and then, and skips that step itself.
         is_finite = math.isfinite(mean_loss) and (math.isfinite(grad_norm) or accelerator.scaler is not None)
         limit = self.config.optim.clip_grad or math.inf
@@ -92,18 +122,23 @@ class Learner:
                 self.ema.update(step)
         return Update(mean_loss, grad_norm, is_finite, is_clipped)
 
+    def weights(self, averaged: bool = False) -> dict[str, Tensor]:
+        """Whole. As with `state`, every rank must ask."""
+        state = self.ema.state if averaged and self.ema is not None else self.model.state_dict()
+        return sharding.gathered(state) if self.is_sharded else state
+
     def state(self) -> dict[str, Any]:
-        scaler = self.accelerator.scaler
+        scaler, optimizer = self.accelerator.scaler, self.optimizer.state_dict()
         return {
-            "model": self.model.state_dict(),
-            "model_ema": self.ema.state if self.ema is not None else None,
-            "optimizer": self.optimizer.state_dict(),
+            "model": self.weights(),
+            "model_ema": self.weights(averaged=True) if self.ema is not None else None,
+            "optimizer": sharding.gathered(optimizer) if self.is_sharded else optimizer,
             "scaler": scaler.state_dict() if scaler is not None else None,
         }
 
     def load(self, state: dict[str, Any]) -> None:
-        self.model.load_state_dict(state["model"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        sharding.load_model_state(self.model, state["model"])
+        sharding.load_optimizer_state(self.optimizer, state["optimizer"])
         if self.ema is not None:
             self.ema.load(state["model_ema"])
         if self.accelerator.scaler is not None:

@@ -1,16 +1,18 @@
 """The training loop: update, validate, log, checkpoint."""
 
+import contextlib
 import copy
 import math
+import threading
 import time
 from typing import Any
 
-import torch
 from accelerate import Accelerator
-from torch import Tensor, nn
+from torch import nn
 
 from ..data.batches import EvalBatches, TrainBatches
 from ..data.dataset import Data
+from ..files import flush_to_disk
 from ..stability.outcome import Failure
 from ..tasks import create_task
 from ..tasks.base import Examples
@@ -20,10 +22,10 @@ from .checkpoints import checkpoint_name, save_checkpoint
 from .evaluation import evaluate
 from .learner import Learner, Update
 from .progress import TrainingProgress
+from .ranks import Ranks
 from .resolve import Plan
 from .run_folder import RunFolder
 from .schedule import create_schedule
-from .signals import stop_requests
 from .tracking import Tracker
 from .watch import Watch
 
@@ -39,13 +41,13 @@ class Loop:
         self.task = create_task(config, plan.inputs, model)
         # A plain copy, without autocast, compilation or DDP, is what is validated and exported.
         self.plain_model = copy.deepcopy(model).to(accelerator.device).eval()
-        self.learner = Learner(model, self.task, config, accelerator)
-        self.watch = Watch(self.learner, config.monitor, self.schedule, self.task.prior(data))
-
-        share, rank = config.train.batch_size // accelerator.num_processes, accelerator.process_index
+        self.ranks = Ranks(accelerator)
+        share, rank = config.train.batch_size // self.ranks.count, self.ranks.index
         rows = slice(rank * share, (rank + 1) * share)
         self.batches = TrainBatches(data.train, plan.inputs, config.augment, config.seed, config.train.batch_size, rows)
         self.val_batches = EvalBatches(data.val, plan.inputs, share // config.train.accumulation)
+        self.learner = Learner(model, self.task, config, accelerator, self.batches)
+        self.watch = Watch(self.learner, config.monitor, self.schedule, self.task.prior(data))
         self.workers = hardware.choose_workers(config.data.workers, data.is_streamed)
         self.eval_every = config.train.eval_every or max(
             self.schedule.steps_per_epoch, math.ceil(self.schedule.steps / _VALIDATIONS_PER_RUN)
@@ -55,20 +57,31 @@ class Loop:
         self.results: dict[str, float] = {}  # the latest of each metric
         self.post_mortem: dict[str, Any] | None = None
         self._last_good_step: int | None = None  # of a checkpoint
-        self._checkpoint_time = time.monotonic()
+        self._logged_lines = 0
+        self._start_time = self._checkpoint_time = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        """With the time before a resume, up to its checkpoint."""
+        return time.monotonic() - self._start_time
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
+        self._start_time = time.monotonic() - checkpoint["seconds"]
         self.learner.load(checkpoint)
         self.step, self.results = checkpoint["step"], checkpoint["results"]
         self.watch.load(checkpoint["watch"])
         self._last_good_step = checkpoint["last_good_step"]
 
-    def run(self, tracker: Tracker | None) -> str:
+    def start_metrics(self, lines: list[dict[str, Any]]) -> None:
+        self.folder.write_metrics(lines)
+        self._logged_lines = len(lines)
+
+    def run(self, tracker: Tracker | None, stop: threading.Event) -> str:
         """Trains to the end, or until it cannot go on. Returns the run's status."""
         config, total = self.config, self.schedule.steps
         steps = range(self.step + 1, total + 1)
         batches = self.batches.load(steps, self.workers, self.accelerator.device)
-        with self.progress.line, stop_requests() as stop:
+        with self.progress.line, contextlib.closing(batches):
             for step in steps:
                 is_typical = step > steps.start and not self.learner.compiles_at(step)
                 if self.learner.compiles_at(step):
@@ -80,8 +93,8 @@ class Loop:
                 if failure := self._review(step, update, examples, tracker):
                     return self._fail(failure)
 
-                stopping = step < total and bool(self._sum_over_ranks(torch.tensor(float(stop.is_set()))))
                 is_overdue = time.monotonic() - self._checkpoint_time > 60 * config.train.checkpoint_minutes
+                stopping, is_overdue = self.ranks.any(stop.is_set() and step < total, is_overdue)
                 if step % config.train.checkpoint_every == 0 or step == total or stopping or is_overdue:
                     self._checkpoint()
                 if stopping:
@@ -120,18 +133,12 @@ class Loop:
 
     def final_model(self) -> nn.Module:
         """The weights that `val/*` describes: the moving average if there is one."""
-        ema = self.learner.ema
-        self.plain_model.load_state_dict(self.learner.model.state_dict() if ema is None else ema.state)
+        self.plain_model.load_state_dict(self.learner.weights(averaged=True))
         return self.plain_model
 
-    def _sum_over_ranks(self, values: Tensor) -> Tensor:
-        if self.accelerator.num_processes == 1:
-            return values
-        return self.accelerator.reduce(values.to(self.accelerator.device), "sum").cpu()
-
     def _scores(self, model: nn.Module, prefix: str) -> dict[str, float]:
-        share = slice(self.accelerator.process_index, None, self.accelerator.num_processes)
-        scores = evaluate(model, self.task, self.val_batches, self.workers, share, self._sum_over_ranks)
+        share = slice(self.ranks.index, None, self.ranks.count)
+        scores = evaluate(model, self.task, self.val_batches, self.workers, share, self.ranks.sum)
         return {f"{prefix}/{name}": value for name, value in scores.items()}
 
     def _validate_initial_weights(self) -> None:
@@ -145,7 +152,7 @@ class Loop:
         self._validate_initial_weights()
         scores: dict[str, float] = {}
         if self.learner.ema is not None:
-            self.plain_model.load_state_dict(self.learner.model.state_dict())
+            self.plain_model.load_state_dict(self.learner.weights())
             scores = self._scores(self.plain_model, "val_raw")
         scores = self._scores(self.final_model(), "val") | scores
         shown = "  ".join(f"{key} {value:.4f}" for key, value in scores.items() if not key.endswith("top5"))
@@ -161,18 +168,24 @@ class Loop:
             picture = self.task.draw_samples(self.plain_model, self.folder.samples / f"step-{self.step:08}.png")
         line = {"step": self.step, "epoch": self.step / self.schedule.steps_per_epoch, **metrics}
         self.folder.log(line)
+        self._logged_lines += 1
         tracker.log(line, picture)
 
     def _checkpoint(self, before_failure: bool = False) -> None:
-        is_good = self.watch.history.is_healthy
+        state, is_good = self.learner.state(), self.watch.history.is_healthy
         if before_failure:  # its weights may be past saving, so it counts only if there is no better
-            is_good = self._last_good_step is None and all(p.isfinite().all() for p in self.learner.model.parameters())
+            names = [name for name, _ in self.plain_model.named_parameters()]
+            is_good = self._last_good_step is None and all(state["model"][name].isfinite().all() for name in names)
         if is_good:
             self._last_good_step = self.step
-        if self.accelerator.is_main_process:
-            state = {"step": self.step, "last_good_step": self._last_good_step, "results": self.results}
-            state |= {"watch": self.watch.state(), **self.learner.state()}
+        state |= {"step": self.step, "last_good_step": self._last_good_step, "results": self.results}
+        state |= {"watch": self.watch.state(), "seconds": self.seconds, "metric_lines": self._logged_lines}
+
+        def save() -> None:
+            flush_to_disk(self.folder.metrics)  # a checkpoint must never be ahead of the metrics
             save_checkpoint(self.folder.checkpoints, state, self.config.train.keep_checkpoints)
+
+        self.ranks.first_does(save)
         self._checkpoint_time = time.monotonic()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import timm
 import torch
+from safetensors import SafetensorError
 from timm.models import parse_model_name, resolve_model_input_args, split_model_name_tag
 from timm.models._hub import save_for_hf
 from torch import nn
@@ -16,6 +17,7 @@ from ..config.schema import Config, ModelConfig
 from ..data.batches import InputFormat
 from ..data.sources import find_source
 from ..errors import UserError
+from ..files import flush_to_disk
 from ..models.catalog import MODELS
 from ..models.dit import DiT
 from ..models.names import suggest
@@ -143,7 +145,13 @@ def export_model(model: nn.Module, inputs: InputFormat, classes: list[str], fold
         "interpolation": "bicubic",
         "crop_mode": "center",
     }
-    save_for_hf(model, str(partial), {"label_names": classes}, safe_serialization=True, data_config=data_config)
+    try:
+        save_for_hf(model, str(partial), {"label_names": classes}, safe_serialization=True, data_config=data_config)
+    except SafetensorError as error:  # a full disk, as a rule
+        shutil.rmtree(partial)
+        raise OSError(f"Cannot write {folder}: {error}") from None
     shutil.copymode(partial / "config.json", partial / "model.safetensors")  # safetensors writes it private
+    for path in (*partial.iterdir(), partial):
+        flush_to_disk(path)
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)

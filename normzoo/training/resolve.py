@@ -21,9 +21,10 @@ from ..models.base import ZooModel
 from ..models.design import RefusedCombinationError
 from ..tasks.sampling import check_guidance, choose_sampler
 from . import hardware
+from .launcher import check_launcher
 from .model import ModelSource, create_model, find_model, input_format
 from .optimizer import create_optimizer
-from .schedule import create_schedule
+from .schedule import Schedule, create_schedule
 
 _PLACEHOLDER_CLASSES = 10
 _WARMUP_FIELDS = [key.removeprefix("optim.") for key in WARMUP_KEYS]
@@ -58,10 +59,14 @@ class Plan:
         """Of a forward pass; 0 if they cannot be counted."""
         return _count_flops(self.meta_model(), self.inputs, self.origins)
 
+    def schedule(self, train_images: int) -> Schedule:
+        with self.origins.naming():
+            return create_schedule(self.config, train_images)
+
     def for_data(self, train_images: int) -> "Plan":
         """Settles what depends on the size of the training set."""
         train = self.config.train
-        images_seen = create_schedule(self.config, train_images).steps * train.batch_size
+        images_seen = self.schedule(train_images).steps * train.batch_size
         if train.compile is not None:
             return self
         pays = self.source.is_zoo and hardware.compiling_pays(images_seen * self.flops_per_image)
@@ -103,12 +108,15 @@ def resolve(config: Config, origins: Origins, checked: dict[str, dict[str, str]]
     config = _resolve_task(_resolve_model(config, source, origins), source, origins)
     config = _resolve_augment(config, origins)
     config = config.updated("optim", name=config.optim.name.lower())
-    hardware.check_launcher(config.train)
-    config = config.updated(
-        "train",
-        threads=config.train.threads or hardware.choose_threads(),
-        precision=hardware.choose_precision(config.train.precision),
-    )
+    with origins.naming():
+        config = config.updated(
+            "train",
+            threads=config.train.threads or hardware.choose_threads(),
+            precision=hardware.choose_precision(config.train.precision),
+        )
+        check_launcher(config)
+        if config.train.steps and not config.optim.warmup_epochs:  # the data's size does not matter
+            create_schedule(config, config.train.batch_size)
     if config.train.compile and not hardware.can_compile():
         raise origins.error("train.compile", "compiling needs a CPU or CUDA device and a C++ compiler (g++, or $CXX)")
 

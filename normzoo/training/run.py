@@ -1,14 +1,13 @@
 """A whole run: from a resolved config to a finished run folder."""
 
+import contextlib
 import dataclasses
 import shlex
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
-from accelerate.utils import broadcast_object_list
 
 from ..config.schema import DataConfig
 from ..data.dataset import Data, load_data
@@ -21,10 +20,13 @@ from ..tasks.sampling import import_diffusers
 from ..terminal import duration, say
 from . import hardware
 from .checkpoints import read_checkpoint, read_newest_checkpoint
+from .launcher import create_accelerator
 from .loop import Loop
 from .model import create_trainable_model, export_model
+from .ranks import Ranks
 from .resolve import Plan
-from .run_folder import FORMAT_VERSION, RunFolder, fresh_folder
+from .run_folder import FORMAT_VERSION, RunFolder, fresh_folder, is_harmless
+from .signals import stop_requests
 from .tracking import Tracker
 
 
@@ -47,73 +49,101 @@ def train(
     if config.diffusion is not None and config.diffusion.grid_per_class:
         import_diffusers()  # now, not at the first validation
 
-    accelerator = hardware.create_accelerator(config.train)
-    with accelerator.local_main_process_first():
-        data = load(config.data)
+    accelerator = create_accelerator(config.train)
+    ranks = Ranks(accelerator)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(accelerator.end_training)
+        data = _load_on_every_rank(config.data, load, accelerator)
         if config.diffusion is None and len(data.classes) < 2:
             raise UserError(f"A classifier needs two classes or more, but the data has only {data.classes[0]!r}.")
         plan = plan.for_data(len(data.train))
+        _check_ranks_agree(plan, data, ranks)
         model = create_trainable_model(config, plan.source, plan.inputs, data.classes)
-    if replay is not None:
-        RunFolder(replay.parent.parent).check_same(plan.config, data.record())
-    out = config.out or (str(fresh_folder(name)) if accelerator.is_main_process else "")
-    folder = RunFolder(Path(broadcast_object_list([out])[0]))
-    loop = Loop(plan, data, model, accelerator, folder)
-    if accelerator.is_main_process:
-        folder.claim(resume)
-    try:
-        return _train_in_folder(loop, plan, data, accelerator, replay)
-    finally:
-        folder.release()
-        accelerator.end_training()
+        if replay is not None:
+            RunFolder(replay.parent.parent).check_same(plan.config, data.record())
+        folder = RunFolder(Path(ranks.first_does(lambda: config.out or str(fresh_folder(name)))))
+        loop = Loop(plan, data, model, accelerator, folder)
+        cleanup.callback(folder.release)
+        ranks.first_does(lambda: folder.claim(resume))
+
+        earlier = ranks.first_does(lambda: folder.begin(plan.config, data.record()))
+        if earlier.get("status") in ENDED:
+            say(f"The run in {folder.path} has already ended: {earlier['status']} at step {earlier['step']}.")
+            summary = earlier
+        else:
+            _restore(loop, replay)
+            _announce(loop, plan, data)
+            summary = _run_and_record(loop, plan, data)
+            _tell_outcome(summary, folder)
+        lacks_report = summary["status"] in ENDED and (summary is not earlier or not folder.report.exists())
+        if ranks.is_first and config.log.report and lacks_report:
+            _write_report(folder)
+        return summary
 
 
-def _train_in_folder(
-    loop: Loop, plan: Plan, data: Data, accelerator: Accelerator, replay: Path | None
-) -> dict[str, Any]:
-    folder, is_main = loop.folder, accelerator.is_main_process
-    if is_main:
-        folder.begin(plan.config, data.record())
-    accelerator.wait_for_everyone()
-    earlier = folder.read_json(folder.summary) if folder.summary.exists() else {}
-    if earlier.get("status") in ENDED:
-        say(f"The run in {folder.path} has already ended: {earlier['status']} at step {earlier['step']}.")
-        return earlier
-    checkpoint, metrics_source = read_newest_checkpoint(folder.checkpoints), folder
+def _load_on_every_rank(config: DataConfig, load: Callable[[DataConfig], Data], accelerator: Accelerator) -> Data:
+    """Each machine's first process goes first, so that it alone downloads or decodes."""
+    with accelerator.local_main_process_first():
+        try:
+            return load(config)
+        except UserError as error:
+            mistake = error  # raised once the waiting ranks have been let through
+    raise mistake
+
+
+def _check_ranks_agree(plan: Plan, data: Data, ranks: Ranks) -> None:
+    if not ranks.agree({key: value for key, value in plan.config.flat().items() if not is_harmless(key)}):
+        raise UserError("The processes have different configs. If their hardware differs, set train.precision.")
+    if not ranks.agree(data.record()["fingerprint"]):
+        raise UserError(f"The machines have different images under {plan.config.data.root}.")
+
+
+def _restore(loop: Loop, replay: Path | None) -> None:
+    """Takes the loop, and the folder's metrics, back to the newest checkpoint."""
+    folder = source = loop.folder
+    checkpoint = read_newest_checkpoint(folder.checkpoints)
     if checkpoint is None and replay is not None:
-        checkpoint, metrics_source = read_checkpoint(replay) | {"last_good_step": None}, RunFolder(replay.parent.parent)
+        checkpoint, source = read_checkpoint(replay) | {"last_good_step": None}, RunFolder(replay.parent.parent)
+    if not loop.ranks.agree(checkpoint and checkpoint["step"]):
+        raise UserError(f"The processes see different checkpoints in {folder.path}. It must be on a shared disk.")
     if checkpoint is not None:
         loop.restore(checkpoint)
-    del checkpoint
-    accelerator.wait_for_everyone()
-    _announce(loop, plan, data)
+    count = checkpoint["metric_lines"] if checkpoint else 0
 
-    tracker = None
-    if is_main:
+    def rewind() -> None:
+        lines = source.read_metrics(count)
+        if len(lines) < count:
+            say(f"Warning: {source.metrics} has lost {count - len(lines)} of its {count} lines up to step {loop.step}.")
         folder.summary.unlink(missing_ok=True)
-        folder.write_metrics(line for line in metrics_source.read_metrics() if line["step"] <= loop.step)
-        tracker = Tracker(plan.config.log, plan.config.flat(), folder.path)
-    started, status, failure = time.monotonic(), "crashed", {}
-    try:
-        outcome = loop.run(tracker)
-        if outcome in ("completed", "collapsed") and is_main:
-            export_model(loop.final_model(), plan.inputs, data.classes, folder.model)
-        status = outcome
-    except KeyboardInterrupt:
-        status = "interrupted"
-    except Exception as error:
-        failure = {"error": f"{type(error).__name__}: {error}"}
-        raise
-    finally:
-        summary = _summary(loop, status, time.monotonic() - started) | failure
-        if tracker is not None:
-            try:
-                folder.write_json(folder.summary, summary)
-            finally:
-                tracker.finish(summary)
-    _tell_outcome(summary, folder)
-    if is_main and plan.config.log.report and status != "interrupted":
-        _write_report(folder)
+        loop.start_metrics(lines)
+
+    loop.ranks.first_does(rewind)
+
+
+def _run_and_record(loop: Loop, plan: Plan, data: Data) -> dict[str, Any]:
+    folder, status, failure = loop.folder, "crashed", {}
+    # Until the summary is written: one Ctrl-C arrives twice under the launcher.
+    with stop_requests() as stop:
+        tracker = Tracker(plan.config.log, plan.config.flat(), folder.path) if loop.ranks.is_first else None
+        try:
+            outcome = loop.run(tracker, stop)
+            if outcome in ("completed", "collapsed"):
+                model = loop.final_model()
+                loop.ranks.first_does(lambda: export_model(model, plan.inputs, data.classes, folder.model))
+            status = outcome
+        except KeyboardInterrupt:
+            status = "interrupted"
+        except Exception as error:
+            failure = {"error": f"{type(error).__name__}: {error}"}
+            raise
+        finally:
+            summary = _summary(loop, status) | failure
+            if tracker is not None:
+                try:
+                    with contextlib.suppress(OSError) if failure else contextlib.nullcontext():  # the first error tells
+                        folder.write_json(folder.summary, summary)
+                finally:
+                    tracker.finish(summary)
     return summary
 
 
@@ -134,14 +164,14 @@ def _announce(loop: Loop, plan: Plan, data: Data) -> None:
     say(
         f"Training: {loop.schedule.steps:,} steps of {train.batch_size} images, {loop.schedule.warmup_steps:,} of them "
         f"warmup, on {loop.accelerator.num_processes} × {loop.accelerator.device.type} with {train.threads} threads, "
-        f"{train.precision}{', compiled' if train.compile else ''}"
+        f"{train.precision}{', compiled' * bool(train.compile)}{', FSDP2' * loop.learner.is_sharded}"
     )
     if train.accumulation > 1 and any(norm.kind in ("batchnorm", "actnorm") for norm in find_norms(loop.plain_model)):
         say(f"Note: with train.accumulation={train.accumulation}, batch statistics come from a part of each batch.")
     say(f"Run folder: {loop.folder.path}" + (f", resumed after step {loop.step}" if loop.step else ""))
 
 
-def _summary(loop: Loop, status: str, seconds: float) -> dict[str, Any]:
+def _summary(loop: Loop, status: str) -> dict[str, Any]:
     scores = dict.fromkeys(["val/loss_init", *(f"val/{name}" for name in loop.task.score_names)])
     model, prior = loop.plain_model, loop.watch.prior
     summary = {
@@ -156,7 +186,7 @@ def _summary(loop: Loop, status: str, seconds: float) -> dict[str, Any]:
         "post_mortem": loop.post_mortem,
         "blocks": loop.watch.monitor.block_names,
         "parameters": _count_parameters(loop),
-        "seconds": round(seconds, 1),
+        "seconds": round(loop.seconds, 1),
         "images_per_second": loop.progress.images_per_second,
         "design": dataclasses.asdict(model.design) if isinstance(model, ZooModel) else None,
         **hardware.environment(loop.accelerator),

@@ -14,14 +14,15 @@ from filelock import BaseFileLock, FileLock, Timeout
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..errors import UserError
-from ..files import write_text
+from ..files import naming_file, write_text
+from ..stability.outcome import ENDED
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"
-# These may differ on resume: they change where a run reads and what it reports, never its weights.
+# These may differ on resume: they change where a run reads and what it reports, or at most its rounding.
 _HARMLESS = re.compile(
     r"(log|monitor)\..*|data\.(root|download|mirror|cache|workers)|diffusion\.(?!objective).*"
-    r"|train\.(threads|eval_every|checkpoint_every|checkpoint_minutes|keep_checkpoints)"
+    r"|train\.(threads|compile|grad_checkpointing|eval_every|checkpoint_every|checkpoint_minutes|keep_checkpoints)"
 )
 
 
@@ -98,6 +99,9 @@ class RunFolder:
         except UserError:
             self.release()
             raise
+        for file in (self.config, self.metrics, self.summary, self.data, self.report):
+            for abandoned in self.path.glob(f".{file.name}.*.partial"):
+                abandoned.unlink(missing_ok=True)
 
     def release(self) -> None:
         if self._lock is not None:
@@ -110,12 +114,21 @@ class RunFolder:
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
         return load_config(str(self.config), overrides)[0]
 
-    def begin(self, config: Config, data_record: dict[str, Any]) -> None:
-        """Writes the config and the data's record. A run that is resumed must have the same."""
+    def with_stored_precision(self, config: Config) -> Config:
+        """A run that is requeued on other hardware keeps the precision that `auto` gave it."""
+        if config.train.precision != "auto" or not self.config.is_file():
+            return config
+        return config.updated("train", precision=self.stored_config().train.precision)
+
+    def begin(self, config: Config, data_record: dict[str, Any]) -> dict[str, Any]:
+        """Writes the config and the data's record, which must fit a resumed run's. Returns its summary so far."""
         if self.config.exists():
             self.check_same(config, data_record)
-        write_text(self.config, config.to_yaml())
-        self.write_json(self.data, data_record)
+        summary = self.read_json(self.summary) if self.summary.exists() else {}
+        if summary.get("status") not in ENDED:
+            write_text(self.config, config.to_yaml())
+            self.write_json(self.data, data_record)
+        return summary
 
     def check_same(self, config: Config, data_record: dict[str, Any]) -> None:
         if changes := differences(self.stored_config().flat(), config.flat(), lambda key: not is_harmless(key)):
@@ -141,14 +154,14 @@ class RunFolder:
         write_text(path, json.dumps(strict(content), indent=2, allow_nan=False) + "\n")
 
     def log(self, metrics: dict[str, Any]) -> None:
-        with self.metrics.open("a", encoding="utf-8") as file:
+        with naming_file(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(strict(metrics), allow_nan=False) + "\n")
 
-    def read_metrics(self) -> list[dict[str, Any]]:
-        """Without a last line that a kill cut short."""
-        text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
+    def read_metrics(self, count: int | None = None) -> list[dict[str, Any]]:
+        """The first `count` lines, or all but a last one that a kill cut short."""
+        content = self.metrics.read_bytes() if self.metrics.exists() else b""
         try:
-            return [json.loads(line) for line in text.split("\n")[:-1]]
+            return [json.loads(line) for line in content.split(b"\n")[:-1][:count]]
         except ValueError as error:
             raise UserError(f"{self.metrics} is damaged: {error}.") from None
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ..config.schema import Config
-from ..errors import UserError
+from ..errors import SettingError
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,11 @@ def create_schedule(config: Config, train_images: int) -> Schedule:
     train, optim = config.train, config.optim
     steps_per_epoch = train_images // train.batch_size
     if not steps_per_epoch:
-        raise UserError(f"train.batch_size={train.batch_size} is more than the {train_images} training images.")
+        raise SettingError("train.batch_size", f"{train.batch_size} is more than the {train_images} training images")
     steps = train.steps or max(1, round((train.epochs or 0) * steps_per_epoch))
     lengths = {"warmup_steps": 1, "warmup_epochs": steps_per_epoch, "warmup_fraction": steps}
     key = next((key for key in lengths if getattr(optim, key)), "warmup_steps")
     warmup_steps = round((getattr(optim, key) or 0) * lengths[key])
     if warmup_steps > steps:
-        raise UserError(
-            f"optim.{key}={getattr(optim, key):g} makes the warmup ({warmup_steps} steps) "
-            f"longer than the run ({steps} steps)."
-        )
+        raise SettingError(f"optim.{key}", f"the warmup, {warmup_steps} steps, is longer than the run, {steps} steps")
     return Schedule(steps, warmup_steps, steps_per_epoch, optim.schedule, optim.lr, optim.min_lr)

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from PIL import Image
 
 from ..config.schema import LogConfig
+from ..files import write_text
 from ..terminal import say
 from .run_folder import strict
 
@@ -108,7 +109,7 @@ def _init(
     id_file = folder / "wandb" / "run-id"
     if not id_file.exists():
         id_file.parent.mkdir(exist_ok=True)
-        id_file.write_text(os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
+        write_text(id_file, os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
     run = wandb.init(
         mode=mode,
         dir=folder,

@@ -1,13 +1,15 @@
 """The trainer's use of the stability instruments: probing, deciding when a run has failed, and saying why."""
 
-import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from ..config.schema import MonitorConfig
 from ..stability import outcome
 from ..stability.history import History
-from ..stability.monitor import Monitor, by_block
+from ..stability.monitor import PROBE_IMAGES, Monitor, by_block
 from ..stability.outcome import Failure, Prior
 from ..stability.postmortem import Finding, crossed_limits, loss_jump, trace_non_finite, write_post_mortem
 from ..stability.probes import find_blocks
@@ -56,18 +58,32 @@ class Watch:
             return {}
 
         force = has_jumped and "train/loss" not in self.warnings
-        with self.learner.accelerator.autocast() if force or self.monitor.is_due(step) else contextlib.nullcontext():
-            metrics = self.monitor.step(*self.learner.last_inputs[0], force=force)
-        if metrics:
-            self._note_warnings(step, metrics)
-            if has_jumped:
-                jump = loss_jump(step, update.loss, self.stream_sizes, metrics, self.monitor.block_names)
-                self.warnings.setdefault("train/loss", jump)
-            self.stream_sizes = by_block(metrics, "stream_rms")
-        if metrics and self.config.sharpness:
-            few = {name: values[:SHARPNESS_IMAGES] for name, values in examples.items()}
+        if not (force or self.monitor.is_due(step)):
+            return self.monitor.step()  # which only counts
+
+        inputs = [
+            self._first_rows(torch.cat(parts), PROBE_IMAGES) for parts in zip(*self.learner.last_inputs, strict=True)
+        ]
+        with self.learner.accelerator.autocast():
+            metrics = self.monitor.step(*inputs, force=force)
+        self._note_warnings(step, metrics)
+        if has_jumped:
+            jump = loss_jump(step, update.loss, self.stream_sizes, metrics, self.monitor.block_names)
+            self.warnings.setdefault("train/loss", jump)
+        self.stream_sizes = by_block(metrics, "stream_rms")
+        if self.config.sharpness:
+            few = {name: self._first_rows(values, SHARPNESS_IMAGES) for name, values in examples.items()}
             metrics |= self.monitor.sharpness(lambda: self.learner.task.loss(self.learner.model, few))
         return metrics
+
+    def _first_rows(self, own_rows: Tensor, count: int) -> Tensor:
+        """Of the global batch, so that probes do not depend on how it is split."""
+        return self.learner.ranks.gather(own_rows[:count])[:count]
+
+    def _passes_of_all_ranks(self) -> Iterator[tuple[Tensor, ...]]:
+        ranks = self.learner.ranks
+        for inputs in self.learner.last_inputs:
+            yield from zip(*(ranks.gather(values).chunk(ranks.count) for values in inputs), strict=True)
 
     def _note_warnings(self, step: int, metrics: Mapping[str, float]) -> None:
         crossed = crossed_limits(step, metrics, self.monitor.block_names)
@@ -92,7 +108,7 @@ class Watch:
 
     def post_mortem(self, step: int, failure: Failure, loss: float, checkpoint: str | None) -> dict[str, Any]:
         origin = None
-        for inputs in self.learner.last_inputs:
+        for inputs in self._passes_of_all_ranks():
             with self.learner.accelerator.autocast():
                 metrics = self.monitor.measure(*inputs) | {"train/loss": loss}
             self._note_warnings(step, metrics)

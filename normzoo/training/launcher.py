@@ -1,0 +1,123 @@
+"""What the launcher asks for. Whatever Accelerate would apply behind the config's back, or drop, is refused."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator
+
+import psutil
+import torch.distributed as dist
+from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.state import AcceleratorState
+
+from ..config.schema import Config, TrainConfig
+from ..errors import SettingError, UserError
+from . import hardware
+from .sharding import SHARDED_OPTIMIZERS
+
+FSDP_DEVICES = ("cuda",)
+RANK_TIMEOUT = datetime.timedelta(hours=1)  # the others wait while the first rank decodes a data set
+_FSDP = "ACCELERATE_USE_FSDP"
+_UNSUPPORTED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "PARALLELISM_CONFIG": "a parallelism config"}
+# The values that each of the launcher's FSDP settings may have, and why.
+_FSDP_SETTINGS = {
+    "version": (("2",), "normzoo uses FSDP2"),
+    "reshard_after_forward": (("true", "false"), "FSDP2 takes no other value"),
+    "offload_params": (("false",), "offloading is not supported"),
+    "activation_checkpointing": (("false",), "use train.grad_checkpointing"),
+    "auto_wrap_policy": (("transformer_based_wrap",), "each block is a shard"),
+    "transformer_cls_to_wrap": (("block",), "each block is a shard"),
+    "state_dict_type": (("full_state_dict",), "checkpoints are whole, so that any number of processes can read them"),
+    "ignored_modules": ((), "every module is sharded"),
+}
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true")
+
+
+def asks_for_fsdp() -> bool:
+    return _is_set(_FSDP)
+
+
+def reshards_after_forward() -> bool:
+    return os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").lower() == "true"
+
+
+def check_launcher(config: Config) -> None:
+    """For a config whose precision is resolved."""
+    for variable, name in _UNSUPPORTED.items():
+        if _is_set(f"ACCELERATE_USE_{variable}"):
+            raise UserError(f"The launcher asks for {name}, but normzoo trains with DDP or FSDP2 only.")
+    if os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") != "1":
+        raise UserError("ACCELERATE_GRADIENT_ACCUMULATION_STEPS is set. Unset it, and use train.accumulation.")
+    if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
+        raise UserError("The launcher has a dynamo_backend. Set it to no, and use train.compile.")
+    if _dropped_processes():
+        raise UserError(
+            "The launcher was asked for several processes, but started one. Add --multi_gpu and leave out --cpu, "
+            "on a CPU too; or pass --num_processes 1."
+        )
+    train, processes = config.train, hardware.world_size()
+    if train.batch_size % (processes * train.accumulation):
+        raise SettingError(
+            "train.batch_size",
+            f"{train.batch_size} does not split evenly over {processes} process(es) "
+            f"and train.accumulation={train.accumulation}",
+        )
+    if asks_for_fsdp():
+        _check_fsdp(config)
+
+
+def _dropped_processes() -> bool:
+    """The single-process launcher adds a rendezvous port if, and only if, it was asked for more."""
+    if "WORLD_SIZE" in os.environ or not {"ACCELERATE_MIXED_PRECISION", "MASTER_PORT"} <= os.environ.keys():
+        return False
+    try:
+        return "MASTER_PORT" not in psutil.Process(os.getppid()).environ()
+    except psutil.Error:
+        return False
+
+
+def _check_fsdp(config: Config) -> None:
+    if hardware.device_type() not in FSDP_DEVICES or hardware.world_size() == 1:
+        raise UserError("The launcher asks for FSDP, which needs two GPUs or more. Here Accelerate would not shard.")
+    for name, (allowed, reason) in _FSDP_SETTINGS.items():
+        value = os.environ.get(f"FSDP_{name.upper()}")
+        if value is not None and value.lower() not in allowed:
+            advice = f"Set it to {allowed[0]}" if allowed else "Leave it out"
+            raise UserError(f"The launcher's fsdp_{name} is {value}, but {reason}. {advice}.")
+    if config.train.precision == "fp16":
+        raise SettingError("train.precision", "FSDP needs bf16 or fp32")
+    if config.monitor.sharpness:
+        raise SettingError("monitor.sharpness", "FSDP has no second derivatives")
+    if config.optim.name not in SHARDED_OPTIMIZERS:
+        raise SettingError("optim.name", f"under FSDP it must be one of {', '.join(SHARDED_OPTIMIZERS)}")
+
+
+@contextlib.contextmanager
+def _fsdp_hidden() -> Iterator[None]:
+    """Accelerate then only joins the ranks, and `sharding` does the rest."""
+    value = os.environ.pop(_FSDP, None)
+    try:
+        yield
+    finally:
+        if value is not None:
+            os.environ[_FSDP] = value
+
+
+def create_accelerator(config: TrainConfig) -> Accelerator:
+    AcceleratorState._reset_state(reset_partial_state=True)  # or an earlier run's precision would stick
+    launched, on_cpu = hardware.world_size(), hardware.device_type() == "cpu"
+    group = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=RANK_TIMEOUT)
+    try:
+        with _fsdp_hidden():
+            precision = "no" if config.precision == "fp32" else config.precision
+            handlers = [group] if launched > 1 else []
+            accelerator = Accelerator(cpu=on_cpu, mixed_precision=precision, kwargs_handlers=handlers)
+    except dist.DistError as error:
+        raise UserError(f"{launched} processes were launched, but not all joined the run: {error}") from None
+    if accelerator.num_processes != launched:
+        raise UserError(f"{launched} process(es) were launched, but {accelerator.num_processes} joined the run.")
+    hardware.use_machine(config.threads or hardware.choose_threads())
+    return accelerator

@@ -1,0 +1,105 @@
+"""Kills real runs with SIGKILL at random moments, and checks that each resumes to the state of a run left alone.
+
+python scripts/kill_and_resume.py --kills 50
+"""
+
+import argparse
+import itertools
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+STEPS, KILLS_PER_RUN = 100, 5
+COMMON = [
+    *(f"--train.steps={STEPS}", "--train.checkpoint_every=7", "--train.eval_every=30", "--train.threads=1"),
+    *("--train.batch_size=32", "--train.accumulation=2", "--train.ema=0.9", "--model.drop_path_rate=0.2"),
+    *("--model.depth=2", "--augment.crop=pad", "--data.workers=1", "--data.train_size=500", "--data.val_size=99"),
+    *("--log.every=1", "--log.wandb=off", "--log.report=off", "--resume"),
+]
+TASKS = {
+    "classification": ["--config=quickstart", "--augment.mixup=0.4", "--augment.cutmix=1", "--model.norm=actnorm"],
+    "diffusion": ["--config=dit_digits", "--model.embed_dim=32", "--diffusion.grid_per_class=0"],
+}
+
+
+def start(task: str, out: Path) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-m", "normzoo", "train", *TASKS[task], *COMMON, f"--out={out}"]
+    with out.with_suffix(".txt").open("ab") as output:
+        return subprocess.Popen(command, stdout=output, stderr=output)
+
+
+def finish(task: str, out: Path) -> None:
+    if start(task, out).wait():
+        raise RuntimeError(out.with_suffix(".txt").read_text())
+
+
+def kill(task: str, out: Path, step: int, in_write: bool, rng: random.Random) -> bool:
+    """Kills the run soon after `step`, or as it starts if that is 0. Returns whether it was still running."""
+    config, metrics = out / "config.yaml", out / "metrics.jsonl"
+    files = {path: path.stat().st_ino if path.exists() else None for path in (config, metrics)}
+    process = start(task, out)
+
+    def wait_for(condition: Callable[[], object]) -> None:
+        while process.poll() is None and not condition():
+            time.sleep(0.0002)
+
+    for path in (config, metrics)[: 2 if step else 1]:  # this attempt has replaced it
+        wait_for(lambda path=path: path.exists() and path.stat().st_ino != files[path])  # type: ignore[misc]
+    if step:
+        wait_for(lambda: metrics.read_bytes().count(b"\n") >= step)
+    if in_write:
+        abandoned = set(out.glob("checkpoints/.*.partial"))
+        wait_for(lambda: set(out.glob("checkpoints/.*.partial")) - abandoned)
+    time.sleep(rng.uniform(0, 0.002 if in_write else 0.03))
+    process.kill()  # its loader's workers are left behind, as the kernel would leave them
+    if process.wait() > 0:
+        raise RuntimeError(out.with_suffix(".txt").read_text())
+    return process.returncode < 0
+
+
+def compare(run: Path, reference: Path) -> None:
+    if (run / "metrics.jsonl").read_bytes() != (reference / "metrics.jsonl").read_bytes():
+        raise RuntimeError(f"The metrics of {run} differ from those of {reference}.")
+    states = []
+    for folder in (run, reference):
+        last = torch.load(folder / "checkpoints" / f"step-{STEPS:08}.pt")
+        exported = load_file(folder / "model" / "model.safetensors")
+        states.append([last["model"], last["model_ema"], last["optimizer"]["state"], exported])
+    torch.testing.assert_close(states[0], states[1], rtol=0, atol=0)
+
+
+def check(folder: Path, kills: int, seed: int) -> Counter[str]:
+    """Raises if a run differs. Every other kill aims at a checkpoint that is being written."""
+    rng, counts = random.Random(seed), Counter[str]()
+    for task in TASKS:
+        finish(task, folder / task)
+    for number, task in enumerate(itertools.cycle(TASKS)):
+        if counts["in all"] >= kills:
+            break
+        out, count = folder / f"killed-{number}", min(KILLS_PER_RUN, -(-kills // 2), kills - counts["in all"])
+        for step in sorted(max(0, rng.randint(-STEPS // 10, STEPS)) for _ in range(count)):
+            abandoned = set(out.glob("checkpoints/.*.partial"))
+            if kill(task, out, step, counts["in all"] % 2 == 1, rng):
+                counts["in all"] += 1
+                counts["during a checkpoint write"] += bool(set(out.glob("checkpoints/.*.partial")) - abandoned)
+        finish(task, out)
+        compare(out, folder / task)
+        print(f"{task}: identical. Kills so far: {dict(counts)}", flush=True)
+    return counts
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        check(Path(temporary), args.kills, args.seed)

@@ -1,0 +1,160 @@
+"""Runs that are stopped, killed or out of disk, and continued."""
+
+import contextlib
+import json
+import os
+import resource
+import runpy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, read_metrics, read_summary, train_arguments, wait_until, weights
+from torch.testing import assert_close
+from wandb_mock import WandbMock
+
+from normzoo.training import hardware
+from normzoo.training.checkpoints import list_checkpoints
+from normzoo.training.learner import Learner
+from normzoo.training.run_folder import RunFolder
+
+RANDOM = ["--model.drop_path_rate=0.2", "--augment.crop=pad", "--train.ema=0.9", "--train.accumulation=2"]
+
+
+@contextlib.contextmanager
+def before_update(number, action):
+    update = Learner.update
+
+    def acting(self, step, *arguments):
+        if step == number:
+            action()
+        return update(self, step, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Learner, "update", acting)
+        yield
+
+
+def terminated_at(step):
+    return before_update(step, lambda: os.kill(os.getpid(), signal.SIGTERM))
+
+
+def assert_identical(run, other):
+    assert Path(run, "metrics.jsonl").read_text() == Path(other, "metrics.jsonl").read_text()
+    assert_close(weights(run), weights(other), rtol=0, atol=0)
+
+
+def test_an_interrupted_run_resumes_to_identical_weights(cli):
+    options = [*RANDOM, "--model.norm=actnorm", "--model.qk_norm=true", "--train.checkpoint_every=2", "--resume"]
+    cli(*train_arguments("whole", *options))
+    with terminated_at(3):
+        cli(*train_arguments("parts", *options), code=130)
+    assert (read_summary("parts")["status"], read_summary("parts")["step"]) == ("interrupted", 3)
+    assert "optim.lr: 0.003 then, 0.1 now" in cli(*train_arguments("parts", *options, "--optim.lr=0.1"), code=2)
+    assert json.loads(cli("eval", "parts", "--step=2"))["step"] == 2
+
+    newest = Path("parts/checkpoints/step-00000003.pt")
+    content = bytearray(newest.read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 4096] = b"\xff" * 4096
+    newest.write_bytes(content)
+    output = cli(*train_arguments("parts", *options))
+    assert "damaged" in output and "after step 2" in output
+    assert read_metrics("parts") == read_metrics("whole")
+    assert read_summary("parts")["val/loss_init"] == read_summary("whole")["val/loss_init"]
+    assert_close(weights("parts"), weights("whole"), rtol=0, atol=0)
+    assert "already ended" in cli(*train_arguments("parts", *options))
+
+
+def test_a_run_is_never_overwritten_or_shared(cli):
+    cli(*train_arguments("run"))
+    assert "already holds a run" in cli(*train_arguments("run"), code=2)
+    busy = RunFolder(Path("busy"))
+    busy.claim(resume=False)
+    assert "Another run" in cli(*train_arguments("busy"), code=2)
+    busy.release()
+
+
+def test_runs_that_are_killed_resume_to_identical_weights(tmp_path):
+    script = runpy.run_path(str(ROOT / "scripts/kill_and_resume.py"))
+    kills = script["check"](tmp_path, kills=4, seed=0)
+    assert kills["in all"] == 4 and kills["during a checkpoint write"] > 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_every_process_saves_and_the_wandb_run_goes_on(number, cli):
+    options = ["--train.steps=150", "--data.workers=1", "--resume"]
+    launch = [sys.executable, "-m", "accelerate.commands.launch", ROOT / "train.py"]
+    command = [*launch, *train_arguments("run", *options, "--log.wandb=online")[1:]]
+    with WandbMock() as mock:
+        environment = os.environ | mock.environment
+        with subprocess.Popen(command, env=environment, start_new_session=True, stdout=subprocess.PIPE) as process:
+            wait_until(lambda: Path("run/metrics.jsonl").exists() and len(RunFolder(Path("run")).read_metrics()) > 5)
+            os.killpg(process.pid, number)
+            process.communicate(timeout=120)
+        summary = read_summary("run")
+        assert (summary["status"], [summary["step"]]) == (
+            "interrupted",
+            list(list_checkpoints(Path("run/checkpoints"))),
+        )
+        subprocess.run(command, env=environment, check=True, timeout=300)
+    (history,) = mock.history.values()
+    assert [line["step"] for line in history] == list(range(1, 151))
+    cli(*train_arguments("whole", *options))
+    assert_identical("run", "whole")
+
+
+def test_a_full_disk_stops_the_run_and_keeps_its_checkpoints(cli):
+    options = ["--train.checkpoint_every=2", "--train.keep_checkpoints=1", "--resume"]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with before_update(3, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))):
+            error = cli(*train_arguments("run", *options), code=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "step-00000004.pt" in error and "Make room" in error and read_summary("run")["status"] == "crashed"
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000002.pt"]
+    assert "after step 2" in cli(*train_arguments("run", *options))
+    cli(*train_arguments("whole", *options))
+    assert_identical("run", "whole")
+
+
+def test_checkpoints_are_also_written_by_time(cli):
+    cli(*train_arguments("run", "--train.checkpoint_minutes=1e-9", "--train.keep_checkpoints=3"))
+    assert list(list_checkpoints(Path("run/checkpoints"))) == [4, 5, 6]
+
+
+def test_a_requeued_run_keeps_its_precision_and_survives_a_torn_log(cli, monkeypatch):
+    arguments = ["--train.precision=auto", "--resume"]
+    monkeypatch.setattr(hardware, "has_fast_bf16", lambda: True)
+    cli(*train_arguments("whole", *arguments))
+    with terminated_at(3):
+        cli(*train_arguments("run", *arguments), code=130)
+    with Path("run/metrics.jsonl").open("ab") as file:
+        file.write(b'{"step": 4, \0\0\0\xff\n{"st')  # as after a power cut
+    monkeypatch.setattr(hardware, "has_fast_bf16", lambda: False)
+    assert "bf16" in cli(*train_arguments("run", *arguments, "--train.grad_checkpointing=true", "--log.name=again"))
+    assert_identical("run", "whole")
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("executed",)
+
+
+def test_nothing_in_a_checkpoint_is_executed(cli):
+    with terminated_at(3):
+        cli(*train_arguments("run"), code=130)
+    path = Path("run/checkpoints/step-00000003.pt")
+    state = torch.load(path)
+    torch.save(state | {"format_version": 99}, path)
+    assert "newer normzoo" in cli(*train_arguments("run", "--resume"), code=2)
+
+    for file in (path, "weights.pth"):
+        torch.save(state | {"extra": Payload()}, file)
+    assert "damaged" in cli(*train_arguments("run", "--resume"), code=2)
+    assert "damaged" in cli("eval", "run", "--step=3", code=2)
+    assert "Cannot build" in cli(*train_arguments("tuned", "--model.pretrained=weights.pth"), code=2)
+    assert not Path("executed").exists()
