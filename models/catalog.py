@@ -17,6 +17,7 @@ from .names import suggest
 from .options import OPTION_NAMES, canonical_arguments, count, number, switch
 
 MODELS: dict[str, type[ZooModel]] = {}
+MAX_DEPTH = 20_000  # twice that of the deepest published network; a slip of the finger would build for hours
 _MAY_BE_ZERO = ("num_classes", "depth_token_only")
 _PAIRS = ("img_size", "patch_size")
 _TAGS_WITHOUT_HEAD_NORM = ("fcmae",)
@@ -74,9 +75,15 @@ def _twin_cfgs(model_class: type[ZooModel], twin: str, variant: str) -> dict[str
 
 
 def _depth(arguments: Mapping[str, Any]) -> int:
-    if "depths" in arguments and "depth" not in arguments:
-        return sum(_sizes("depths", arguments["depths"]))
-    return count("depth", arguments["depth"])
+    name = "depths" if "depths" in arguments and "depth" not in arguments else "depth"
+    depth = sum(_sizes(name, arguments[name])) if name == "depths" else count(name, arguments[name])
+    return _within_limit(name, depth)
+
+
+def _within_limit(name: str, blocks: int) -> int:
+    if blocks > MAX_DEPTH:
+        raise ValueError(f"{name} asks for {blocks:,} blocks, and the limit is {MAX_DEPTH:,}.")
+    return blocks
 
 
 def _with_defaults(given: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,7 +127,8 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
     if annotation in (bool, bool | None):
         return switch(name, value)
     if annotation is int:
-        return count(name, value, minimum=0 if name in _MAY_BE_ZERO else 1)
+        value = count(name, value, minimum=0 if name in _MAY_BE_ZERO else 1)
+        return _within_limit(name, value) if name.startswith("depth") else value
     if annotation is float:
         if number(name, value, minimum=0) >= 1 and "drop" in name:
             raise ValueError(f"{name} is a probability and must be below 1, not {value!r}.")

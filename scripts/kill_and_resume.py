@@ -17,15 +17,20 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-STEPS, KILLS_PER_RUN = 100, 5
+STEPS, KILLS_PER_RUN = 60, 5
 COMMON = [
     *(f"--train.steps={STEPS}", "--train.checkpoint_every=7", "--train.eval_every=30", "--train.threads=1"),
     *("--train.batch_size=32", "--train.accumulation=2", "--train.ema=0.9", "--model.drop_path_rate=0.2"),
-    *("--model.depth=2", "--augment.crop=pad", "--data.workers=1", "--data.train_size=500", "--data.val_size=99"),
+    *("--model.depth=2", "--augment.flip=true", "--data.workers=1", "--data.train_size=500", "--data.val_size=99"),
     *("--log.every=1", "--log.wandb=off", "--log.report=off", "--resume"),
 ]
 TASKS = {
-    "classification": ["--config=quickstart", "--augment.mixup=0.4", "--augment.cutmix=1", "--model.norm=actnorm"],
+    "classification": [
+        "--config=quickstart",
+        "--augment.mixup=0.4",
+        "--augment.cutmix=1",
+        "--model.embed_norm=actnorm",
+    ],
     "diffusion": ["--config=dit_digits", "--model.embed_dim=32", "--diffusion.grid_per_class=0"],
 }
 
@@ -70,7 +75,7 @@ def compare(run: Path, reference: Path) -> None:
         raise RuntimeError(f"The metrics of {run} differ from those of {reference}.")
     states = []
     for folder in (run, reference):
-        last = torch.load(folder / "checkpoints" / f"step-{STEPS:08}.pt")
+        last = torch.load(max(folder.glob("checkpoints/step-*.pt")))
         exported = load_file(folder / "model" / "model.safetensors")
         states.append([last["model"], last["model_ema"], last["optimizer"]["state"], exported])
     torch.testing.assert_close(states[0], states[1], rtol=0, atol=0)

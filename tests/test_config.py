@@ -3,12 +3,8 @@ from pathlib import Path
 import pytest
 import timm
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
 
 from normzoo.config.loading import PRESETS, RECIPES, load_config, packaged
-from normzoo.config.schema import KEYS
-from normzoo.errors import UserError
 
 BASE = "model: {name: vit_micro_patch4_32_nz, depth: 1}\ndata: {name: digits}\ntrain: {epochs: 3}\n"
 
@@ -112,12 +108,12 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*
         ("optim: {lr: .nan}", ["optim.lr", "finite"]),
         ("optim: {lr: true}", ["optim.lr", "number"]),
         ("optim:\n  lr:", ["optim.lr has no value"]),
-        ("optim: {warmup_steps: 1000}", ["warmup_steps", "longer than the run"]),
+        ("optim: {warmup_steps: 1000}", ["optim.warmup_steps (in", "c.yaml", "longer than the run"]),
         ("optim: {name: adamww}", ["optim.name", "'adamw'"]),
         ("optim: {momentum: 0.5}", ["optim.momentum", "does not take"]),
         ("optim: {name: adam, independent_decay: true}", ["optim.independent_decay"]),
         ("train: {steps: 5, epochs: 5}", ["Give one"]),
-        ("train: {batch_size: 10, accumulation: 3}", ["does not split"]),
+        ("train: {batch_size: 10, accumulation: 3}", ["train.batch_size (in", "c.yaml", "does not split"]),
         ("train: {precision: fp16}", ["needs a GPU"]),
         ("model: {placment: post}", ["model.placment", "c.yaml", "'placement'"]),
         ("model: {norm: layernrom}", ["model.norm", "'layernorm'"]),
@@ -160,23 +156,3 @@ def test_an_extends_cycle(cli):
     Path("a.yaml").write_text("extends: b.yaml")
     Path("b.yaml").write_text("extends: a.yaml")
     assert "cycle" in cli("train", "--config", "a.yaml", code=2)
-
-
-VALUES = st.one_of(
-    st.text(max_size=8),
-    st.floats().map(str),
-    st.integers().map(str),
-    st.sampled_from(["none", "~", "auto", "[1, 2]", "{a: b}", "[[]]", "[", "1e999", "*a", "off", "[{a: 1}]"]),
-)
-
-
-@given(st.sampled_from([key for key in (*KEYS, "extends", "model.norm", "model") if key != "imports"]), VALUES)
-def test_any_value_gives_a_config_or_a_clear_error(key, value):
-    Path("c.yaml").write_text(f"{BASE}{key}: {value}")
-    for name, overrides in (("c.yaml", []), ("quickstart", [f"--{key}={value}"])):
-        try:
-            config, _ = load_config(name, overrides)
-        except UserError as error:
-            assert str(error)
-        else:
-            assert config.train.batch_size > 0

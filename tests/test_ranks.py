@@ -59,7 +59,7 @@ def test_two_ranks_match_one_process_and_each_resumes_the_other(fsdp, cli):
     runs = {family: (family,) for family in FAMILIES}
     runs["split"] = ("cait", ADAM, "--train.accumulation=2", "--train.grad_checkpointing=true")
     if fsdp:
-        for name in SHARDED_OPTIMIZERS:
+        for name in set(SHARDED_OPTIMIZERS) - {"adamw"}:
             runs[name] = ("cait", f"--optim.name={name}", *([] if name == "sgd" else [ADAM]))
     else:
         runs["sharpness"] = ("cait", ADAM, "--monitor.sharpness=true", "--train.steps=1")

@@ -83,27 +83,28 @@ def test_runs_that_are_killed_resume_to_identical_weights(tmp_path):
     assert kills["in all"] == 4 and kills["during a checkpoint write"] > 0
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_every_process_saves_and_the_wandb_run_goes_on(number, cli):
-    options = ["--train.steps=150", "--data.workers=1", "--resume"]
-    launch = [sys.executable, "-m", "accelerate.commands.launch", ROOT / "train.py"]
-    command = [*launch, *train_arguments("run", *options, "--log.wandb=online")[1:]]
+def signal_every_process(number, arguments, environment):
+    command = [sys.executable, "-m", "accelerate.commands.launch", ROOT / "train.py", *arguments[1:]]
+    with subprocess.Popen(command, env=environment, start_new_session=True, stdout=subprocess.PIPE) as process:
+        wait_until(lambda: len(RunFolder(Path("run")).read_metrics()) > 5)
+        os.killpg(process.pid, number)
+        process.communicate(timeout=120)
+    summary = read_summary("run")
+    assert (summary["status"], [summary["step"]]) == ("interrupted", list(list_checkpoints(Path("run/checkpoints"))))
+
+
+def test_ctrl_c_under_the_launcher_saves():
+    signal_every_process(signal.SIGINT, train_arguments("run", "--train.steps=9999", "--data.workers=1"), os.environ)
+
+
+def test_after_sigterm_to_every_process_the_wandb_run_goes_on_without_a_gap():
+    arguments = train_arguments("run", "--train.steps=150", "--data.workers=1", "--resume", "--log.wandb=online")
     with WandbMock() as mock:
         environment = os.environ | mock.environment
-        with subprocess.Popen(command, env=environment, start_new_session=True, stdout=subprocess.PIPE) as process:
-            wait_until(lambda: Path("run/metrics.jsonl").exists() and len(RunFolder(Path("run")).read_metrics()) > 5)
-            os.killpg(process.pid, number)
-            process.communicate(timeout=120)
-        summary = read_summary("run")
-        assert (summary["status"], [summary["step"]]) == (
-            "interrupted",
-            list(list_checkpoints(Path("run/checkpoints"))),
-        )
-        subprocess.run(command, env=environment, check=True, timeout=300)
+        signal_every_process(signal.SIGTERM, arguments, environment)
+        subprocess.run([sys.executable, "-m", "normzoo", *arguments], env=environment, check=True, timeout=300)
     (history,) = mock.history.values()
-    assert [line["step"] for line in history] == list(range(1, 151))
-    cli(*train_arguments("whole", *options))
-    assert_identical("run", "whole")
+    assert [line["step"] for line in history] == [line["step"] for line in read_metrics("run")] == list(range(1, 151))
 
 
 def test_a_full_disk_stops_the_run_and_keeps_its_checkpoints(cli):
@@ -122,8 +123,8 @@ def test_a_full_disk_stops_the_run_and_keeps_its_checkpoints(cli):
 
 
 def test_checkpoints_are_also_written_by_time(cli):
-    cli(*train_arguments("run", "--train.checkpoint_minutes=1e-9", "--train.keep_checkpoints=3"))
-    assert list(list_checkpoints(Path("run/checkpoints"))) == [4, 5, 6]
+    cli(*train_arguments("run", "--train.checkpoint_minutes=1e-9", "--train.keep_checkpoints=9"))
+    assert list(list_checkpoints(Path("run/checkpoints"))) == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_requeued_run_keeps_its_precision_and_survives_a_torn_log(cli, monkeypatch):

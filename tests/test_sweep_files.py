@@ -53,6 +53,15 @@ def test_a_mistake_is_found_before_any_trial(parameters, header, words, cli):
     assert not Path("out").exists()
 
 
+def test_the_command_line_against_the_file(cli):
+    sweep = write_sweep(
+        "preset: {values: [pre-ln, post-ln]}", "optim.warmup_steps: {distribution: q_uniform, min: 0, max: 20, q: 10}"
+    )
+    assert ": 4 trials" in cli("sweep", sweep, "--dry-run", "--train.epochs=1", "--model.norm=dyt")
+    assert "are the same" in cli("sweep", sweep, "--dry-run", "--train.epochs=1", "--model.placement=post", code=2)
+    assert "varies config" in cli("sweep", write_sweep("config: {values: [quickstart, study]}"), "--dry-run", code=2)
+
+
 def test_a_higher_run_cap_only_adds_trials():
     def cells(count):
         parameters = ["optim.lr: {distribution: log_uniform_values, min: 1e-4, max: 1}", "seed: {min: 0, max: 9}"]

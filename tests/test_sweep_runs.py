@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import read_metrics, read_summary, train_arguments, wait_until, write_sweep
+from helpers import read_metrics, read_summary, train_arguments, wait_until, write_class_folders, write_sweep
 from wandb_mock import WandbMock
 
 from normzoo.training.run_folder import RunFolder
@@ -102,6 +103,28 @@ def test_shards_widening_and_a_changed_base(cli):
 
     Path("base.yaml").write_text("extends: quickstart.yaml\noptim: {weight_decay: 0.2}")
     assert "optim.weight_decay: 0.1 then, 0.2 now" in cli("sweep", wide, "--out=out", code=2)
+
+    Path("base.yaml").write_text("extends: quickstart.yaml\noptim: {weight_decay: 0.1}")
+    next(Path("out").glob("trials/lr-0.001*/trial.json")).write_text("")
+    assert "includes 2 earlier" in cli(
+        "sweep", sweep("optim.lr: {values: [1e-3, 2e-3]}", "seed: {values: [0, 1]}"), "--out=out"
+    )
+    other_axes = sweep("optim.lr: {values: [1e-3, 2e-3]}", "model.norm: {values: [dyt, derf]}")
+    assert "optim.warmup" in cli("sweep", other_axes, "--out=out", "--optim.warmup_steps=3", code=2)
+
+
+def test_other_images_or_weights_are_another_arm_or_an_error(cli):
+    write_class_folders(Path("first"))
+    write_class_folders(Path("second"), size=(15, 15))
+    cli(*train_arguments("source"))
+    fixed = ["--data.name=folder", "--data.val_size=none", "--model.img_size=8", "--model.pretrained=source"]
+    sweep = write_sweep("data.root: {values: [first, second]}", fixed=[*fixed, "--log.wandb=off"])
+    cli("sweep", sweep, "--out=out", "--workers=1")
+    assert [row["arm"] for row in table("out")] == ["first", "second"]
+
+    shutil.rmtree("source")
+    cli(*train_arguments("source", "--seed=1"))
+    assert "The weights differ" in cli("sweep", sweep, "--out=out", code=2)
 
 
 CRASHING_NORMS = """

@@ -57,7 +57,7 @@ def test_with_a_failing_server_it_is_offline():
 
 def test_a_failure_in_wandb_does_not_end_the_run(cli, monkeypatch):
     class Failing:
-        dir = "run/wandb/files"
+        dir, resumed = "run/wandb/files", False
 
         def log(self, metrics):
             raise BrokenPipeError("the service died")

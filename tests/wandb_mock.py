@@ -52,6 +52,8 @@ class WandbMock(contextlib.ExitStack):
             return {"agentHeartbeat": {"agent": {"id": "agent1"}, "commands": json.dumps(self._commands(variables))}}
         if operation == "UpsertBucket":
             return self._upsert_run(variables)
+        if operation == "RunResumeStatus" and self.history.get(variables["name"]):
+            return {"model": _PROJECT | {"bucket": self._resume_status(variables["name"])}}
         if operation == "ArtifactType":
             return {"project": None}
         if operation == "CreateArtifact":  # a table is one; as it is committed already, nothing is uploaded
@@ -59,6 +61,13 @@ class WandbMock(contextlib.ExitStack):
         viewer = {"id": "1", "entity": "me", "username": "me"}
         files = {"runID": "1", "uploadHeaders": [], "files": []}
         return {"viewer": viewer, "model": {"bucket": None}, "createRunFiles": files}
+
+    def _resume_status(self, run):
+        history = self.history[run]
+        counts = {"historyLineCount": len(history), "logLineCount": 0, "eventsLineCount": 0}
+        texts = {"summaryMetrics": self.summaries[run], "historyTail": [json.dumps(history[-1])], "eventsTail": []}
+        texts |= {"config": {}, "wandbConfig": {"t": {}}}
+        return {"id": run, "name": run, **counts, **{key: json.dumps(value) for key, value in texts.items()}}
 
     def _start_sweep(self, text):
         self._sweep, sweep = text, yaml.safe_load(text)

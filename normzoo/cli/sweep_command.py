@@ -79,8 +79,10 @@ def _tell_what_is_left_out(plan: SweepPlan) -> None:
     for reason, labels in by_reason.items():
         say("\n  ".join([f"Left out, because {reason}", *labels]))
     if plan.repeats:
-        say(f"{plan.repeats} trials have the same config as an earlier one, and are not run twice.")
+        say(f"Not run twice, because an earlier trial has the same config: {plan.repeats}.")
 
 
 def _report(plan: SweepPlan) -> None:
     write_sweep_report(Analysis(read_results([plan.out])), plan.out / "report.html", plan.trials[0].plan.config.log)
+    if dropped := plan.dropped():
+        say(f"Note: the report includes {len(dropped)} earlier trial(s) that are not in this sweep, as {dropped[0]}.")

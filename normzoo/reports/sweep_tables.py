@@ -156,6 +156,14 @@ def notes(analysis: Analysis) -> list[str]:
         "Not compared with the baseline, whose loss is of another task or data set": [
             arm.name for arm, baseline in baselines.items() if baseline and baseline.loss_scale != arm.loss_scale
         ],
+        "Not compared, because no seed has a result in both it and a baseline": [
+            arm.name
+            for arm, baseline in baselines.items()
+            if arm.best
+            and baseline is not arm
+            and (baseline or arm).loss_scale == arm.loss_scale
+            and not analysis.difference(arm)
+        ],
         "Left out as repeats of a config and seed": [result.name for arm in arms for result in arm.repeats],
     }
     found = [f"{len(missing)} of {len(results)} trials have no result ({counts}), and are in no mean."] * bool(missing)

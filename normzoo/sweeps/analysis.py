@@ -195,6 +195,9 @@ class Analysis:
         keys = {spelling: key for key in self.keys for spelling in (key, short_key(key))}
         pairs = [word.partition("=")[::2] for word in (text or "").split()]
         wanted = {keys.get(key, key): value for key, value in pairs}
+        for arm in self.arms:  # a value may be spelt as in the sweep file
+            typed = arm.results[0].record.parameters
+            wanted |= {k: arm.settings[k] for k, value in wanted.items() if k in arm.settings and typed.get(k) == value}
         by_settings = {frozenset(arm.settings.items()): arm for arm in self.arms}
         chosen = {arm.name: by_settings.get(frozenset((arm.settings | wanted).items())) for arm in self.arms}
         if not wanted or not any(chosen.values()):

@@ -35,6 +35,7 @@ _QUANTISED = [f"q_{name}" for name in _CONTINUOUS if not name.startswith("inv")]
 _DISTRIBUTIONS = ("constant", "categorical", "int_uniform", *_CONTINUOUS, *_QUANTISED)
 _FIELDS = ("distribution", "value", "values", "probabilities", "min", "max", "q", "mu", "sigma", "a", "b")
 _MAX_EXPONENT = 700
+_MAX_STEPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,10 @@ def _continuous(key: str, distribution: str, fields: dict[str, Any]) -> Paramete
         # Six digits keep the trials' names short.
         return float(f"{np.round(value / q[0]) * q[0]:.12g}" if q else f"{value:.6g}")
 
-    return Parameter(key, lambda rng: _whole_if_it_is(draw(rng)), None)
+    grid = None
+    if distribution == "q_uniform" and 0 < (second - first) / q[0] <= _MAX_STEPS:  # as in wandb, without the max
+        grid = [_whole_if_it_is(float(f"{value:.12g}")) for value in np.arange(first, second, q[0])]
+    return Parameter(key, lambda rng: _whole_if_it_is(draw(rng)), grid if len(grid or ()) > 1 else None)
 
 
 def _whole_if_it_is(value: float) -> float:

@@ -9,14 +9,16 @@ from pathlib import Path
 
 from ..config.layers import parse_overrides
 from ..config.loading import Origins, load_config
-from ..config.schema import Config, DataConfig
+from ..config.schema import ALTERNATIVES, Config, DataConfig
+from ..config.values import is_null
 from ..errors import UserError
+from ..models.options import OPTION_NAMES
 from ..terminal import with_progress
 from ..training import hardware
 from ..training.resolve import Plan, is_refusal, resolve
-from ..training.run_folder import RunFolder, differences
+from ..training.run_folder import RunFolder, differences, fingerprints
 from .sweep_file import Cell, SweepFile
-from .trials import AXES, TrialRecord, changes_result, find_runs, identity, label, settings, with_trial_defaults
+from .trials import TrialRecord, changes_result, find_runs, identity, label, settings, with_trial_defaults
 
 _NAME_LENGTH = 100
 
@@ -39,7 +41,7 @@ class SweepPlan:
 
     def __init__(self, sweep: SweepFile, overrides: Sequence[str], out: Path | None, workers: int | None) -> None:
         self.sweep = sweep
-        self._fixed = [*sweep.fixed_arguments, *overrides]
+        self._fixed = [*sweep.fixed_arguments, *_clearing_alternatives(overrides)]
         self._checked: dict[str, dict[str, str]] = {}
         self._gpu_threads = max(1, hardware.cores_per_process() // (workers or hardware.gpu_count() or 1))
         cells = sweep.cells()
@@ -47,25 +49,39 @@ class SweepPlan:
         self.out = out or Path(self._load(cells[0])[0].out or Path("runs", sweep.path.stem)).absolute()
         if self.out.exists() and (not self.out.is_dir() or RunFolder(self.out).config.exists()):
             raise UserError(f"{self.out} is a file or a single run's folder. Choose another --out.")
-        self._earlier = {
-            folder.path: TrialRecord.read(folder) for folder in find_runs(self.out) if folder.trial.is_file()
-        }
+        self._earlier = {folder.path: record for folder in find_runs(self.out) if (record := TrialRecord.read(folder))}
         self.refused: list[tuple[RunFolder, TrialRecord]] = []
         self.repeats = 0
         self.trials = self._plan_trials(cells)
         if not self.trials:
             raise UserError(f"The zoo refuses every trial of {sweep.path}. The first: {self.refused[0][1].refused}")
+        self._check_presets_differ()
         self._check_base_is_unchanged()
         self.settle_schedules(lambda trial: trial.plan.expected_train_images())
 
     def _check_varied(self, cells: list[Cell]) -> None:
-        fixed = parse_overrides(_split_config(self._fixed)[1], str(self.sweep.path))
+        fixed = self._keys_set_by(self._fixed)
         for key, text in {pair: None for cell in cells for pair in cell.items()}:
-            for name in parse_overrides(_split_config([f"--{key}={text}"])[1], str(self.sweep.path)):
+            for name in self._keys_set_by([f"--{key}={text}"]):
                 if name in fixed:
                     raise UserError(f"{self.sweep.path} varies {name}, so the command cannot also set it.")
-                if name == "out" or not changes_result(name):
+                if name == "out" or not (changes_result(name) or name == "data.root"):
                     raise UserError(f"{self.sweep.path} varies {name}, which does not change what a run learns.")
+
+    def _keys_set_by(self, arguments: Sequence[str]) -> list[str]:
+        config, overrides = _split_config(arguments)
+        return [*parse_overrides(overrides, str(self.sweep.path)), *["config"] * (config is not None)]
+
+    def _check_presets_differ(self) -> None:
+        """An override wins over a preset, and could leave two arms that differ in name only."""
+        options = [key for key in self._keys_set_by(self._fixed) if key.removeprefix("model.") in OPTION_NAMES]
+        seen: dict[str, Trial] = {}
+        for trial in self.trials if options else ():
+            twin = seen.setdefault(identity(trial.record.config | {"preset": None}, with_root=True), trial)
+            if twin is not trial:
+                raise UserError(
+                    f"With the command's {', '.join(options)}, the trials {twin.label} and {trial.label} are the same."
+                )
 
     def _load(self, cell: Cell) -> tuple[Config, Origins]:
         name, overrides = _split_config([*self._fixed, *(f"--{key}={text}" for key, text in cell.items())])
@@ -81,8 +97,7 @@ class SweepPlan:
         return resolve(config, origins, self._checked)
 
     def _plan_trials(self, cells: list[Cell]) -> list[Trial]:
-        folders = {identity(record.config): path for path, record in self._earlier.items() if not record.refused}
-        trials: dict[str, Trial] = {}
+        planned: list[tuple[Plan, TrialRecord]] = []
         for position, cell in enumerate(with_progress(cells, "Checking the trials", len(cells))):
             try:
                 plan = self._resolve(cell)
@@ -92,8 +107,17 @@ class SweepPlan:
                 record = TrialRecord(self.sweep.name, position, cell, {}, refused=str(error.__cause__))
                 self.refused.append((RunFolder(self._new_folder("refused", cell, label(cell))), record))
                 continue
-            record = TrialRecord(self.sweep.name, position, cell, plan.config.flat())
-            key = identity(record.config)
+            planned.append((plan, TrialRecord(self.sweep.name, position, cell, plan.config.flat())))
+
+        earlier = {path: record.config for path, record in self._earlier.items() if not record.refused}
+        root_varies = any(
+            len({config["data.root"] for config in configs}) > 1
+            for configs in (earlier.values(), [record.config for _, record in planned])
+        )
+        folders = {identity(config, root_varies): path for path, config in earlier.items()}
+        trials: dict[str, Trial] = {}
+        for plan, record in planned:
+            cell, key = record.parameters, identity(record.config, root_varies)
             if key in trials:
                 self.repeats += 1
                 continue
@@ -111,19 +135,22 @@ class SweepPlan:
         planned = {trial.folder.path for trial in self.trials} | {folder.path for folder, _ in self.refused}
         return {path: record for path, record in self._earlier.items() if path not in planned}
 
+    def dropped(self) -> list[Path]:
+        """The trials in the folder that have run, but are not in the sweep file."""
+        return [path for path in self._outside_the_plan() if RunFolder(path).config.exists()]
+
     def _check_base_is_unchanged(self) -> None:
         """A started trial that the sweep has dropped must still be what its parameters would give."""
         configs = [trial.record.config for trial in self.trials]
         varying = {key for config in configs for key in config if config[key] != configs[0].get(key)}
-        for path, record in self._outside_the_plan().items():
-            if not RunFolder(path).config.exists():
-                continue
+        for path in self.dropped():
+            record = self._earlier[path]
             try:
                 now = self._resolve(record.parameters).config.flat()
             except UserError as error:
                 raise UserError(f"{path} does not fit this sweep. Choose another --out.\n{error}") from None
             is_same_cell = record.parameters.keys() == {parameter.key for parameter in self.sweep.varied}
-            free = () if is_same_cell else {*varying, *AXES}
+            free = () if is_same_cell else varying.union(*(group for group in ALTERNATIVES if varying & set(group)))
             changed = {key for key in (*settings(record.config), *settings(now)) if key not in free}
             if changes := differences(record.config, now, changed.__contains__):
                 advice = "Restore it, or choose another --out."
@@ -141,16 +168,17 @@ class SweepPlan:
 
     def check_data(self, load: Callable[[DataConfig], dict]) -> None:
         """`load` gives a data set's record. Also settles what depends on its size."""
-        records: dict[str, dict] = {}
-
-        def train_images(trial: Trial) -> int:
-            key = trial.plan.config.data.model_dump_json()
+        records: dict[tuple[object, ...], dict] = {}
+        sizes: dict[Path, int] = {}
+        for index, trial in enumerate(self.trials):
+            config, source = trial.plan.config, trial.plan.source
+            key = (config.data.model_dump_json(), config.model.pretrained and (source.name, source.weights_file))
             if key not in records:
-                records[key] = load(trial.plan.config.data)
+                records[key] = trial.plan.inputs_record(load(config.data))
             trial.folder.check_same_data(records[key])
-            return records[key]["train_images"]
-
-        self.settle_schedules(train_images)
+            self.trials[index] = replace(trial, record=replace(trial.record, fingerprints=fingerprints(records[key])))
+            sizes[trial.folder.path] = records[key]["train_images"]
+        self.settle_schedules(lambda trial: sizes[trial.folder.path])
 
     def write_records(self) -> None:
         """Also clears away the records of trials that never started and are no longer wanted."""
@@ -168,6 +196,15 @@ class SweepPlan:
 
 def _in_trial(cell: Cell, error: UserError) -> UserError:
     return UserError(f"{error}\nThat is in the trial {label(cell)}. No trial was run." if cell else str(error))
+
+
+def _clearing_alternatives(overrides: Sequence[str]) -> list[str]:
+    """So that the user's `train.epochs` replaces a `train.steps` in the sweep's command."""
+    given = parse_overrides(_split_config(overrides)[1])
+    cleared = [
+        f"--{key}=none" for group in ALTERNATIVES if any(not is_null(given.get(k)) for k in group) for key in group
+    ]
+    return [*cleared, *overrides]
 
 
 def _split_config(arguments: Sequence[str]) -> tuple[str | None, list[str]]:

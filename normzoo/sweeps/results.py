@@ -11,7 +11,7 @@ from typing import Any
 from ..config.schema import DEFAULTS
 from ..errors import UserError
 from ..stability.outcome import ENDED, objective
-from ..training.run_folder import RunFolder
+from ..training.run_folder import RunFolder, fingerprints
 from ..training.schedule import create_schedule
 from .trials import AXES, TrialRecord, changes_result, find_runs, label, settings
 
@@ -32,6 +32,10 @@ class Result:
     @property
     def lr(self) -> float:
         return self.record.config["optim.lr"]
+
+    @property
+    def fingerprints(self) -> dict[str, str | None] | None:
+        return fingerprints(self.data) if self.data else self.record.fingerprints
 
     @property
     def loss(self) -> float | None:
@@ -66,6 +70,7 @@ class Arm:
 def read_results(paths: Sequence[Path]) -> list[Result]:
     seen: set[Path] = set()
     folders = [folder for path in paths for folder in find_runs(path, seen)]
+    folders = [folder for folder in folders if folder.config.is_file() or TrialRecord.read(folder)]
     if not folders:
         raise UserError(f"There is no run folder in {', '.join(map(str, paths))}.")
     root = Path(os.path.commonpath(paths))
@@ -75,7 +80,7 @@ def read_results(paths: Sequence[Path]) -> list[Result]:
 
 def _read(folder: RunFolder, name: str) -> Result:
     summary, data = (folder.read_json(path) if path.is_file() else {} for path in (folder.summary, folder.data))
-    record = TrialRecord.read(folder) if folder.trial.is_file() else None
+    record = TrialRecord.read(folder)
     warmup_steps = summary.get("warmup_steps", record and record.warmup_steps)
     if record is None or (warmup_steps is None and data):
         config = folder.stored_config()
@@ -93,29 +98,44 @@ def _read(folder: RunFolder, name: str) -> Result:
 
 
 def group_into_arms(results: Sequence[Result]) -> list[Arm]:
-    """By the whole resolved config, so that runs which differ in anything else are never averaged."""
+    """By the whole config, the images and the weights, so that runs which differ in those are never averaged."""
+    configs = [
+        json.dumps(
+            {key: value for key, value in settings(result.record.config).items() if key not in AXES}, sort_keys=True
+        )
+        for result in results
+    ]
+    # A trial that never read its data joins one that did.
+    known = {
+        config: result.fingerprints for config, result in zip(configs, results, strict=True) if result.fingerprints
+    }
     groups: dict[str, list[Result]] = {}
-    for result in results:
-        own = {key: value for key, value in settings(result.record.config).items() if key not in AXES}
-        groups.setdefault(json.dumps(own, sort_keys=True), []).append(result)
-    rows = [_described(members[0].record) for members in groups.values()]
+    for config, result in zip(configs, results, strict=True):
+        groups.setdefault(f"{config} {result.fingerprints or known.get(config)}", []).append(result)
+    rows = [_described(members) for members in groups.values()]
     keys = _naming_keys(rows, [key for result in results for key in _swept_keys(result.record)])
     arms = []
     for row, members in zip(rows, groups.values(), strict=True):
         own = {key: row[key] for key in keys if key in row}
-        is_one_word = len(keys) == 1 and isinstance(members[0].record.config.get(keys[0], ""), str | None)
+        is_one_word = len(keys) == 1 and keys[0] not in ("images", "weights")
+        is_one_word = is_one_word and isinstance(members[0].record.config.get(keys[0]), str | None)
         name = (own.get(keys[0]) if is_one_word else label(own)) or ("default" if keys else "all")
         arms.append(Arm(name, own, members))
     return arms
 
 
-def _described(record: TrialRecord) -> dict[str, str]:
+def _described(members: list[Result]) -> dict[str, str]:
+    record = members[0].record
+    read = next((result.fingerprints for result in members if result.fingerprints), {})
     values = DEFAULTS | record.config
     texts = {key: spell(value) for key, value in values.items() if key not in AXES and changes_result(key)}
-    return texts | {key: text for key, text in record.parameters.items() if key == "config"}
+    texts |= {key: text for key, text in record.parameters.items() if key in ("config", "data.root")}
+    return texts | {name: fingerprint[:8] for name, fingerprint in read.items() if fingerprint}
 
 
 def spell(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     return "none" if value is None else value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 

@@ -27,13 +27,16 @@ class TrialRecord:
     warmup_steps: int | None = None
     refused: str | None = None
     error: str | None = None
+    fingerprints: dict[str, str | None] | None = None  # once the data has been read
 
     def write(self, folder: RunFolder) -> None:
         folder.path.mkdir(parents=True, exist_ok=True)
         write_text(folder.trial, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}) + "\n", durable=False)
 
     @classmethod
-    def read(cls, folder: RunFolder) -> "TrialRecord":
+    def read(cls, folder: RunFolder) -> "TrialRecord | None":
+        if not folder.trial.is_file() or not folder.trial.read_bytes().strip(b"\0"):  # as a power cut leaves it
+            return None
         content = folder.read_json(folder.trial)
         content.pop("format_version", None)
         try:
@@ -55,8 +58,9 @@ def settings(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def identity(config: Mapping[str, Any]) -> str:
-    return json.dumps(settings(config), sort_keys=True)
+def identity(config: Mapping[str, Any], with_root: bool) -> str:
+    """`data.root` counts only where it varies, so that a data set can be moved."""
+    return json.dumps(settings(config) | ({"data.root": config["data.root"]} if with_root else {}), sort_keys=True)
 
 
 def label(parameters: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Builds the model that a config names, with its pretrained weights if any, and exports it."""
 
 import dataclasses
+import hashlib
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from ..models.catalog import MODELS
 from ..models.dit import DiT
 from ..models.names import suggest
 
+_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
 _LOADER_ARGUMENTS = ("checkpoint_path", "pretrained_cfg", "features_only", "device", "dtype")
 
 
@@ -38,6 +40,18 @@ class ModelSource:
     @property
     def is_zoo(self) -> bool:
         return self.architecture in MODELS
+
+    def weights_fingerprint(self) -> str | None:
+        """Of weights on this disk, which could be replaced."""
+        files = [Path(self.weights_file)] if self.weights_file else []
+        if not files and self.name.startswith("local-dir:"):
+            folder = Path(self.name.removeprefix("local-dir:"))
+            files = sorted(path for path in folder.iterdir() if path.suffix in _WEIGHTS_SUFFIXES)
+        digest = hashlib.sha256()
+        for path in files:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()[:16] if files else None
 
     @property
     def is_diffusion(self) -> bool:

@@ -59,6 +59,11 @@ class Plan:
         """Of a forward pass; 0 if they cannot be counted."""
         return _count_flops(self.meta_model(), self.inputs, self.origins)
 
+    def inputs_record(self, data_record: dict[str, Any]) -> dict[str, Any]:
+        """As `data.json` holds it."""
+        weights = self.source.weights_fingerprint() if self.config.model.pretrained else None
+        return data_record | {"weights_fingerprint": weights}
+
     def schedule(self, train_images: int) -> Schedule:
         with self.origins.naming():
             return create_schedule(self.config, train_images)

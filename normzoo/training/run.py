@@ -25,7 +25,7 @@ from .loop import Loop
 from .model import create_trainable_model, export_model
 from .ranks import Ranks
 from .resolve import Plan
-from .run_folder import FORMAT_VERSION, RunFolder, fresh_folder, is_harmless
+from .run_folder import FORMAT_VERSION, RunFolder, fingerprints, fresh_folder, is_harmless
 from .signals import stop_requests
 from .tracking import Tracker
 
@@ -57,16 +57,17 @@ def train(
         if config.diffusion is None and len(data.classes) < 2:
             raise UserError(f"A classifier needs two classes or more, but the data has only {data.classes[0]!r}.")
         plan = plan.for_data(len(data.train))
-        _check_ranks_agree(plan, data, ranks)
+        record = plan.inputs_record(data.record())
+        _check_ranks_agree(plan, record, ranks)
         model = create_trainable_model(config, plan.source, plan.inputs, data.classes)
         if replay is not None:
-            RunFolder(replay.parent.parent).check_same(plan.config, data.record())
+            RunFolder(replay.parent.parent).check_same(plan.config, record)
         folder = RunFolder(Path(ranks.first_does(lambda: config.out or str(fresh_folder(name)))))
         loop = Loop(plan, data, model, accelerator, folder)
         cleanup.callback(folder.release)
         ranks.first_does(lambda: folder.claim(resume))
 
-        earlier = ranks.first_does(lambda: folder.begin(plan.config, data.record()))
+        earlier = ranks.first_does(lambda: folder.begin(plan.config, record))
         if earlier.get("status") in ENDED:
             say(f"The run in {folder.path} has already ended: {earlier['status']} at step {earlier['step']}.")
             summary = earlier
@@ -91,11 +92,11 @@ def _load_on_every_rank(config: DataConfig, load: Callable[[DataConfig], Data], 
     raise mistake
 
 
-def _check_ranks_agree(plan: Plan, data: Data, ranks: Ranks) -> None:
+def _check_ranks_agree(plan: Plan, record: dict[str, Any], ranks: Ranks) -> None:
     if not ranks.agree({key: value for key, value in plan.config.flat().items() if not is_harmless(key)}):
         raise UserError("The processes have different configs. If their hardware differs, set train.precision.")
-    if not ranks.agree(data.record()["fingerprint"]):
-        raise UserError(f"The machines have different images under {plan.config.data.root}.")
+    if not ranks.agree(fingerprints(record)):
+        raise UserError(f"The machines have different pretrained weights, or images under {plan.config.data.root}.")
 
 
 def _restore(loop: Loop, replay: Path | None) -> None:
@@ -126,6 +127,8 @@ def _run_and_record(loop: Loop, plan: Plan, data: Data) -> dict[str, Any]:
     with stop_requests() as stop:
         tracker = Tracker(plan.config.log, plan.config.flat(), folder.path) if loop.ranks.is_first else None
         try:
+            if tracker is not None:
+                tracker.catch_up(folder.read_metrics())
             outcome = loop.run(tracker, stop)
             if outcome in ("completed", "collapsed"):
                 model = loop.final_model()

@@ -41,6 +41,11 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], matters: Callabl
     return [f"  {key}: {old.get(key)!r} then, {new.get(key)!r} now" for key in keys]
 
 
+def fingerprints(data_record: Mapping[str, Any]) -> dict[str, str | None]:
+    """Of what a run reads, which its config names but does not fix."""
+    return {"images": data_record.get("fingerprint"), "weights": data_record.get("weights_fingerprint")}
+
+
 def strict(value: Any) -> Any:
     """JSON has no NaN or infinity; they become null."""
     if isinstance(value, dict):
@@ -136,14 +141,16 @@ class RunFolder:
         self.check_same_data(data_record)
 
     def check_same_data(self, data_record: dict[str, Any]) -> None:
-        if self.data.exists() and self.read_json(self.data)["fingerprint"] != data_record["fingerprint"]:
-            raise UserError(f"The images differ from those that the run in {self.path} started on.")
+        if self.data.exists():
+            then, now = fingerprints(self.read_json(self.data)), fingerprints(data_record)
+            if changed := [name for name in now if then[name] != now[name]]:
+                raise UserError(f"The {changed[0]} differ from those that the run in {self.path} started on.")
 
     def read_json(self, path: Path) -> dict[str, Any]:
         try:
             content = json.loads(path.read_text(encoding="utf-8"))
         except (OSError, ValueError) as error:
-            raise UserError(f"Cannot read {path}: {error}.") from None
+            raise UserError(f"Cannot read {path}: {error}. If it is damaged, remove it.") from None
         if not isinstance(content, dict):
             raise UserError(f"Cannot read {path}: it holds no JSON object.")
         if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:

@@ -35,6 +35,7 @@ def _is_logged_in() -> bool:
 class Tracker:
     def __init__(self, log: LogConfig, config: dict[str, Any], folder: Path, job_type: str = "train") -> None:
         self._run: Any = None
+        self._known_step = 0  # the last that wandb has
         mode = log.wandb
         if mode == "auto":
             mode = os.environ.get("WANDB_MODE") or "auto"
@@ -71,8 +72,16 @@ class Tracker:
         self._run = init("offline")
         say(f"wandb is offline{reason}. To upload this run: wandb sync {shlex.quote(str(Path(self._run.dir).parent))}")
 
+    def catch_up(self, lines: list[dict[str, Any]]) -> None:
+        """After a resume wandb may lack the last lines, or be ahead of the checkpoint."""
+        if self._run is not None and self._run.resumed:
+            with self._guarded():
+                self._known_step = self._run.summary.get("step", 0)
+        for line in lines:
+            self.log(line)
+
     def log(self, metrics: dict[str, Any], picture: Path | None = None) -> None:
-        if self._run is not None:
+        if self._run is not None and metrics["step"] > self._known_step:
             with self._guarded():
                 import wandb
 
