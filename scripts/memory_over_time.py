@@ -22,7 +22,8 @@ def megabytes(process: psutil.Process) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "normzoo", "train", *sys.argv[1:], f"--out={folder}", "--log.report=off"]
-        process, readings = psutil.Popen(command, stdout=subprocess.DEVNULL), {}
+        process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+        readings: dict[int, float] = {}
         while process.poll() is None:
             with contextlib.suppress(OSError, IndexError, psutil.Error):
                 step = json.loads(Path(folder, "metrics.jsonl").read_text().split("\n")[-2])["step"]

@@ -45,7 +45,7 @@ class ModelConfig(Section):
     """A name for `timm.create_model`. It may be left out when `pretrained` is a run folder."""
     pretrained: bool | PathText = False
     """`true` for the name's published weights, or the path of a run folder, model folder or weights file."""
-    img_size: Annotated[Count | None, AUTO] = None
+    img_size: Annotated[Annotated[Count, Field(le=16384)] | None, AUTO] = None
     """The side of the square input. Auto: the data set's own size if it has one, else the model's."""
 
     @field_validator("pretrained", mode="before")
@@ -138,7 +138,7 @@ class OptimConfig(Section):
     """After the warmup: `cosine`, `linear` or `constant`."""
     warmup_steps: Annotated[Whole | None, OFF] = None
     """Updates of linear warmup."""
-    warmup_epochs: Annotated[NonNegative | None, OFF] = None
+    warmup_epochs: Annotated[Annotated[NonNegative, Field(le=1e9)] | None, OFF] = None
     """The warmup in epochs."""
     warmup_fraction: Annotated[Fraction | None, OFF] = None
     """The warmup as a share of the run."""
@@ -170,7 +170,7 @@ _PRECISION_ALIASES = {"no": "fp32", "float32": "fp32", "bfloat16": "bf16", "floa
 
 
 class TrainConfig(Section):
-    epochs: Annotated[Positive | None, UNSET] = None
+    epochs: Annotated[Annotated[Positive, Field(le=1e9)] | None, UNSET] = None
     """The run's length in passes over the data. An epoch's last, short batch is left out."""
     steps: Annotated[Count | None, UNSET] = None
     """The run's length in optimiser updates."""

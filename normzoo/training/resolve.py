@@ -94,7 +94,16 @@ def _blaming(section: str, origins: Origins) -> Iterator[None]:
     """timm and torch report a bad argument with any of these."""
     try:
         yield
-    except (ValueError, TypeError, AssertionError, RuntimeError, KeyError, OSError, ImportError) as error:
+    except (
+        ValueError,
+        TypeError,
+        AssertionError,
+        RuntimeError,
+        KeyError,
+        OSError,
+        ImportError,
+        OverflowError,
+    ) as error:
         raise origins.section_error(section, str(error) or f"{section}: {type(error).__name__}") from error
 
 
