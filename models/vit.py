@@ -1,6 +1,7 @@
 """The Vision Transformer (Dosovitskiy et al., 2021)."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .catalog import register, small_image_cfg
 from .design import Family, resolve_design
 from .layers.attention import SelfAttention
 from .layers.mlp import Mlp
+from .layers.norms import kind_of, treats_tokens_apart
 from .layers.residual import Block, BlockPlan
 from .names import choose
 from .transformer import Conditioning, Size, TransformerClassifier
@@ -74,6 +76,17 @@ class VisionTransformer(TransformerClassifier):
         super().reset_classifier(num_classes, global_pool)
         if self.design.final_norm != "none" and self.norm_after_pool != (self.global_pool not in ("token", "")):
             update_model_args(self, fc_norm=self.norm_after_pool)  # the norm stays where it was built
+
+    @contextlib.contextmanager
+    def skipping_unread_tokens(self) -> Iterator[None]:
+        """The head reads the class token alone, so the last block need not compute the others."""
+        last = self.blocks[-1]
+        norms = [module for part in (last, self.norm) for module in part.modules() if kind_of(module)]
+        last.first_token_only = self.global_pool == "token" and all(map(treats_tokens_apart, norms))
+        try:
+            yield
+        finally:
+            last.first_token_only = False
 
     def head_prefixes(self, weights: Mapping[str, Tensor]) -> tuple[str, ...]:
         pooling_changed = self.norm_after_pool != any(key.startswith("fc_norm.") for key in weights)

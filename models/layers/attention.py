@@ -93,8 +93,18 @@ class SelfAttention(Attention):
         q, k, v = (self.qkv.weight[i * self.dim : (i + 1) * self.dim] for i in range(3))
         return [{"q": q, "k": k, "v": v}, {"out": self.proj.weight}]
 
-    def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(self.input_bias(x)).chunk(3, dim=-1)
+    def forward(self, x: Tensor, sources: Tensor | None = None) -> Tensor:
+        """With `sources`, which are all the tokens, `x` may be only some of them."""
+        if sources is None:
+            qkv = self.qkv(self.input_bias(x)).chunk(3, dim=-1)
+        else:
+            sizes = [self.dim, 2 * self.dim]
+            weights, biases = (
+                self.qkv.weight.split(sizes),
+                self.qkv.bias.split(sizes) if self.qkv.bias is not None else (None, None),
+            )
+            keys_and_values = F.linear(self.input_bias(sources), weights[1], biases[1]).chunk(2, dim=-1)
+            qkv = (F.linear(self.input_bias(x), weights[0], biases[0]), *keys_and_values)
         return self.attend(self.split_heads(qkv[0]), self.split_heads(qkv[1]), self.split_heads(qkv[2]))
 
 

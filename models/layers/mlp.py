@@ -4,6 +4,7 @@ import torch
 from timm.layers import get_act_layer
 from torch import Tensor, nn
 
+from .depthwise import DepthwiseConv
 from .norms import widen
 from .residual import BlockPlan, Branch
 
@@ -67,7 +68,7 @@ class ConvMlp(Branch):
         if kernel_size % 2 == 0:
             raise ValueError(f"kernel_sizes must be odd, to keep the size of the map; got {kernel_size}.")
         hidden = _hidden_width(plan.dim, mlp_ratio)
-        self.dw = nn.Conv2d(plan.dim, plan.dim, kernel_size, padding=kernel_size // 2, groups=plan.dim)
+        self.dw = DepthwiseConv(plan.dim, kernel_size)
         self.fc1 = nn.Linear(plan.dim, hidden)
         self.act = _activation(act_layer)
         self.grn = GlobalResponseNorm(hidden) if plan.design.grn else nn.Identity()

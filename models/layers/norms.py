@@ -277,6 +277,11 @@ def is_per_token(name: str) -> bool:
     return not {"batch", "tokens"} & set(getattr(NORMS[name], "axes", ()))
 
 
+def treats_tokens_apart(norm: nn.Module) -> bool:
+    """Whether it is known that leaving tokens out changes nothing for the rest. ActNorm's first batch pools them."""
+    return isinstance(norm, LayerNorm | RMSNorm | ScaleNorm | DynamicTanh | Affine | NoNorm)
+
+
 def create_norm(
     name: str,
     dim: int,

@@ -81,7 +81,7 @@ class Residual(nn.Module):
         design, slots = plan.design, branches[0].slots
         self.reads_context = any(branch.reads_context for branch in branches)
         self.skip = slots.skip
-        self.input_scale = slots.input_scale
+        self.input_scale: float | Tensor | None = None if slots.input_scale == 1 else slots.input_scale
         self.before = design.make_norm(
             design.norm if slots.before else "none",
             plan.dim,
@@ -100,17 +100,21 @@ class Residual(nn.Module):
         block_gate: nn.Module,
         context: Tensor | None = None,
         modulations: Sequence[Tensor] = (),
+        first_token_only: bool = False,
     ) -> Tensor:
         h = self.before(x if context is None else torch.cat([x, context], dim=1))
-        if self.input_scale != 1:
+        if self.input_scale is not None:
             h = h * self.input_scale
         if modulations:
             h = modulate(h, shift=modulations[0], scale=modulations[1])
-        own = h if context is None else h[:, : x.shape[1]]
+        if first_token_only:
+            x = x[:, :1]
+        own = h[:, : x.shape[1]] if context is not None or first_token_only else h
 
         out = x if self.skip == 1 else x * self.skip
         for position, branch in enumerate(branches):
-            update = branch(own, h) if branch.reads_context else branch(own)
+            reads_all = branch.reads_context or (first_token_only and branch.role == "attention")
+            update = branch(own, h) if reads_all else branch(own)
             update = block_gate(branch.gate(branch.fixup_gain(branch.after(update))))
             if len(modulations) > 2:
                 update = update * modulations[2 + position]
@@ -124,6 +128,7 @@ class Block(nn.Module):
     def __init__(self, plan: BlockPlan, **branches: Branch) -> None:
         super().__init__()
         design = plan.design
+        self.first_token_only = False  # see VisionTransformer.skipping_unread_tokens
         self.sublayers = _group_into_sublayers(branches)
         for names in self.sublayers:
             self.add_module(f"{names[0]}_res", Residual(plan, [branches[name] for name in names]))
@@ -150,6 +155,7 @@ class Block(nn.Module):
                 self.gate,
                 context if residual.reads_context else None,
                 modulations[: residual.num_modulations],
+                self.first_token_only,
             )
             modulations = modulations[residual.num_modulations :]
         return self.stream_norm(x)

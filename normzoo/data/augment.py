@@ -1,6 +1,6 @@
 """Augmentation of a whole uint8 batch (B, C, H, W), with separate draws for each image."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as T
 
-from .draws import Draws, generator
+from .draws import Draws
 
 RANDAUGMENT_LAYERS = 2
 RANDAUGMENT_PROBABILITY = 0.5
@@ -27,8 +27,8 @@ def shift(images: Tensor, padding: int, draws: Draws) -> Tensor:
 
 
 def flip(images: Tensor, draws: Draws) -> Tensor:
-    chosen = torch.from_numpy(draws.uniform("flip") < 0.5)
-    return torch.where(chosen[:, None, None, None], images.flip(-1), images)
+    chosen = torch.from_numpy(np.flatnonzero(draws.uniform("flip") < 0.5))
+    return images.index_copy(0, chosen, images.index_select(0, chosen).flip(-1))
 
 
 def _affine(images: Tensor, **change: Any) -> Tensor:
@@ -60,22 +60,24 @@ _OPERATIONS: tuple[Callable[[Tensor, float], Tensor], ...] = (
 )
 
 
-def randaugment(images: Tensor, magnitude: float, draws: Draws) -> Tensor:
-    images = images.clone(memory_format=torch.contiguous_format)
+def randaugment(batches: Sequence[Tensor], magnitude: float, draws: Sequence[Draws]) -> Sequence[Tensor]:
+    """Of several steps' batches at once: with small images, the calls cost more than the pixels."""
+    images = torch.cat(list(batches)).contiguous()
     for layer in range(RANDAUGMENT_LAYERS):
-        applies, choice = draws.uniform(f"randaugment {layer}", 2).T
+        applies, choice = np.concatenate([part.uniform(f"randaugment {layer}", 2) for part in draws]).T
         signed_operations = np.where(applies < RANDAUGMENT_PROBABILITY, choice * 2 * len(_OPERATIONS), -1).astype(int)
         # One call for all the images that drew the same operation and sign.
         for signed in np.unique(signed_operations[signed_operations >= 0]).tolist():
             chosen = torch.from_numpy(np.flatnonzero(signed_operations == signed))
-            images[chosen] = _OPERATIONS[signed // 2](images[chosen], (-1) ** signed * magnitude / 10)
-    return images
+            changed = _OPERATIONS[signed // 2](images.index_select(0, chosen), (-1) ** signed * magnitude / 10)
+            images.numpy()[chosen.numpy()] = changed.numpy()
+    return images.chunk(len(batches))
 
 
 def erase(images: Tensor, probability: float, draws: Draws) -> Tensor:
     """Random erasing (Zhong et al., 2020), with uniform noise."""
-    images = images.clone()
-    _, channels, height, width = images.shape
+    pixels, noise = images.numpy().copy(), draws.bytes("erased pixels", *images.shape[1:])
+    height, width = images.shape[-2:]
     for row, (applies, area, aspect, top, left) in enumerate(draws.uniform("erase", 5).tolist()):
         if applies < probability:
             area = height * width * (_ERASED_AREA[0] + area * (_ERASED_AREA[1] - _ERASED_AREA[0]))
@@ -83,10 +85,9 @@ def erase(images: Tensor, probability: float, draws: Draws) -> Tensor:
             rows = min(height, max(1, round((area * aspect) ** 0.5)))
             columns = min(width, max(1, round((area / aspect) ** 0.5)))
             top, left = int(top * (height - rows + 1)), int(left * (width - columns + 1))
-            noise = generator(draws.seed, draws.step, f"erase {draws.rows.start + row}")
-            patch = noise.integers(0, 256, (channels, rows, columns), dtype=np.uint8)
-            images[row, :, top : top + rows, left : left + columns] = torch.from_numpy(patch)
-    return images
+            box = np.s_[row, :, top : top + rows, left : left + columns]
+            pixels[box] = noise[box]
+    return torch.from_numpy(pixels)
 
 
 def partners(count: int) -> Tensor:
@@ -109,5 +110,5 @@ def mix(images: Tensor, mixup: float | None, cutmix: float | None, draws: Draws)
         )
         outside_box = ~(in_rows[:, None, :, None] & in_columns[:, None, None, :])
         own_share = torch.where(is_cut.view(-1, 1, 1, 1), outside_box.float(), own_share)
-    mixed = torch.lerp(images[partners(len(images))].float(), images.float(), own_share)
-    return mixed.round().to(torch.uint8), own_share.mean(dim=(1, 2, 3))
+    mixed = images.index_select(0, partners(len(images))).float().lerp_(images.float(), own_share)
+    return mixed.round_().to(torch.uint8), own_share.mean(dim=(1, 2, 3))

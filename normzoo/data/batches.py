@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..config.schema import AugmentConfig
 from ..errors import UserError
 from . import augment, geometry
 from .draws import Draws, generator
 from .images import Split
+
+_PIXELS_AT_ONCE, _MAX_STEPS_AT_ONCE = 2**21, 16
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,7 @@ class TrainBatches(Batches):
         self.batch_size = batch_size
         self.rows = rows
         self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
+        self._prepared: dict[int, tuple[Tensor, Tensor]] = {}
 
     def draws(self, step: int) -> Draws:
         return Draws(self.seed, step, self.batch_size, self.rows)
@@ -118,20 +121,37 @@ class TrainBatches(Batches):
             )
         return self._order[index * self.batch_size : (index + 1) * self.batch_size]
 
-    def build(self, index: int) -> Batch:
-        # Widened to whole pairs, so that every image's mixing partner is at hand.
+    def _paired_draws(self, step: int) -> Draws:
+        """Widened to whole pairs, so that every image's mixing partner is at hand."""
         paired = slice(self.rows.start // 2 * 2, min(self.batch_size, (self.rows.stop + 1) // 2 * 2))
-        draws = Draws(self.seed, index, self.batch_size, paired)
-        part = self.split.take(self._positions(index)[paired])
-        images, labels = self._augmented(part, draws), torch.from_numpy(part.labels)
+        return Draws(self.seed, step, self.batch_size, paired)
+
+    def _prepare(self, first: int) -> None:
+        """Takes this step, and with small images the next few, as far as RandAugment."""
+        count, pixels = 1, (self.rows.stop - self.rows.start) * self.inputs.size**2
+        if self.config.randaugment and get_worker_info() is None:  # a worker gets every nth step only
+            count = max(1, min(_MAX_STEPS_AT_ONCE, _PIXELS_AT_ONCE // pixels))
+        all_draws = [self._paired_draws(step) for step in range(first, first + count)]
+        parts = [self.split.take(self._positions(draws.step)[draws.rows]) for draws in all_draws]
+        images: Sequence[Tensor] = [self._cropped(*pair) for pair in zip(parts, all_draws, strict=True)]
+        if self.config.randaugment:
+            images = augment.randaugment(images, self.config.randaugment, all_draws)
+        self._prepared = {first + i: (images[i], torch.from_numpy(part.labels)) for i, part in enumerate(parts)}
+
+    def build(self, index: int) -> Batch:
+        if index not in self._prepared:
+            self._prepare(index)
+        (images, labels), draws = self._prepared.pop(index), self._paired_draws(index)
+        if self.config.erasing:
+            images = augment.erase(images, self.config.erasing, draws)
         batch = Batch.unmixed(images, labels)
         if self.config.mixup or self.config.cutmix:
             mixed, own_share = augment.mix(images, self.config.mixup, self.config.cutmix, draws)
             batch = Batch(mixed, labels, labels[augment.partners(len(labels))], own_share)
-        own = slice(self.rows.start - paired.start, self.rows.stop - paired.start)
+        own = slice(self.rows.start - draws.rows.start, self.rows.stop - draws.rows.start)
         return Batch(*(tensor[own].contiguous() for tensor in batch))
 
-    def _augmented(self, part: Split, draws: Draws) -> Tensor:
+    def _cropped(self, part: Split, draws: Draws) -> Tensor:
         config, size = self.config, self.inputs.size
         if config.crop == "resized":
             boxes = draws.uniform("crop", geometry.CROP_DRAWS)
@@ -143,10 +163,6 @@ class TrainBatches(Batches):
             images = augment.shift(images, config.padding, draws)
         if config.flip:
             images = augment.flip(images, draws)
-        if config.randaugment:
-            images = augment.randaugment(images, config.randaugment, draws)
-        if config.erasing:
-            images = augment.erase(images, config.erasing, draws)
         return images
 
 

@@ -1,5 +1,6 @@
 """Random numbers as a pure function of seed, step and purpose."""
 
+import math
 import zlib
 from dataclasses import dataclass
 
@@ -29,6 +30,14 @@ class Draws:
 
     def beta(self, purpose: str, alpha: float) -> np.ndarray:
         return generator(self.seed, self.step, purpose).beta(alpha, alpha, self.batch_size)[self.rows]
+
+    def bytes(self, purpose: str, *shape: int) -> np.ndarray:
+        """Skips the rows of other processes, because whole images of these are many."""
+        size, source = math.prod(shape), generator(self.seed, self.step, purpose).bit_generator
+        words = -(-size // 8)
+        source.advance(self.rows.start * words)  # type: ignore[attr-defined]
+        raw = source.random_raw((self.rows.stop - self.rows.start, words))
+        return raw.view(np.uint8)[:, :size].reshape(-1, *shape)
 
     def normal(self, purpose: str, *shape: int) -> Tensor:
         values = generator(self.seed, self.step, purpose).standard_normal((self.batch_size, *shape), np.float32)

@@ -7,6 +7,7 @@ import math
 import os
 import platform
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +104,20 @@ def use_machine(threads: int) -> torch.device:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     return torch.device(device_type())
+
+
+@contextlib.contextmanager
+def tensor_float32() -> Iterator[None]:
+    """Lets CUDA's fp32 matrix products round their inputs to 10 bits, as its convolutions do by default."""
+    if device_type() != "cuda":
+        yield
+        return
+    previous = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(previous)
 
 
 def environment(accelerator: Accelerator) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,10 @@ from ..data.batches import TrainBatches
 from ..data.draws import generator
 from ..errors import UserError
 from ..models.layers.norms import ActNorm
-from ..models.layers.residual import Block
+from ..models.vit import VisionTransformer
 from ..stability.probes import scratch_buffers, whole
 from ..tasks.base import Examples, Task
-from . import launcher, sharding
+from . import hardware, launcher, sharding
 from .ema import Ema
 from .optimizer import create_optimizer, set_learning_rate
 from .ranks import Ranks
@@ -89,17 +90,27 @@ class Learner:
         """Gradient checkpointing runs each block again, which would update BatchNorm's statistics twice."""
         return scratch_buffers(self.model) if self.config.train.grad_checkpointing else contextlib.nullcontext()
 
+    @contextlib.contextmanager
+    def _shortcuts(self) -> Iterator[None]:
+        """For updates only: probes and validation see the whole model, in true fp32."""
+        is_vit = isinstance(self.model, VisionTransformer)
+        with hardware.tensor_float32(), self.model.skipping_unread_tokens() if is_vit else contextlib.nullcontext():
+            yield
+
     def update(self, step: int, examples: Examples, lr: float) -> Update:
         accelerator, passes = self.accelerator, self.config.train.accumulation
         if self.compiles_at(step):
-            _compile(self.model)
+            from .compiling import compile_blocks  # the compiler is slow to import
+
+            compile_blocks(self.model, repr((self.config.model, self.config.train)))
             self._awaits_compilation = False
         self._seed(step)
         self.optimizer.zero_grad()
         self.last_inputs = []
         loss = torch.zeros((), device=accelerator.device)
         for index in range(passes):
-            with accelerator.no_sync(self.wrapped) if index < passes - 1 else contextlib.nullcontext():
+            is_last = index == passes - 1
+            with contextlib.nullcontext() if is_last else accelerator.no_sync(self.wrapped), self._shortcuts():
                 part_loss = self.task.loss(self._forward, self._part(examples, index)) / passes
                 with self._counting_batches_once():
                     accelerator.backward(part_loss)
@@ -152,14 +163,3 @@ def _with_synchronized_statistics(model: nn.Module, accelerator: Accelerator) ->
     if accelerator.device.type != "cuda":
         raise UserError("BatchNorm can be synchronised on CUDA only; here each process would have its own statistics.")
     return convert_sync_batchnorm(model)
-
-
-def _compile(model: nn.Module) -> None:
-    """Block by block: blocks of one shape share their compiled code."""
-    torch.compiler.reset()
-    parts: list[nn.Module] = [module for module in model.modules() if isinstance(module, Block)] or [model]
-    # A block with its own drop-path rate or scale needs a graph of its own.
-    torch._dynamo.config.recompile_limit = max(8, 2 * len(parts))
-    torch._dynamo.config.suppress_errors = True  # a broken toolchain costs a warning and speed, not the run
-    for part in parts:
-        part.compile(dynamic=False)

@@ -1,0 +1,39 @@
+"""The depthwise convolution, with a quicker way to train it on small maps."""
+
+import torch
+from torch import Tensor, nn
+
+_MAX_DENSE_POSITIONS = 64
+
+
+class DepthwiseConv(nn.Conv2d):
+    """Keeps the size of the map."""
+
+    def __init__(self, dim: int, kernel_size: int) -> None:
+        super().__init__(dim, dim, kernel_size, padding=kernel_size // 2, groups=dim)
+
+    def forward(self, input: Tensor) -> Tensor:
+        # oneDNN has no quick weight gradient for kernels over 3, and the smaller the map, the slower it is.
+        may_be_dense = self.training and self.kernel_size[0] > 3 and not isinstance(input, torch.fx.Proxy)
+        if may_be_dense and input.is_cpu and input.shape[-2] * input.shape[-1] <= _MAX_DENSE_POSITIONS:
+            return self._dense(input)
+        return super().forward(input)
+
+    def _taps(self, length: int) -> Tensor:
+        """(kernel, from, to): 1 where that tap carries one position to another."""
+        size, positions = self.kernel_size[0], torch.arange(length)
+        return (positions[:, None] - positions + size // 2 == torch.arange(size)[:, None, None]).to(self.weight)
+
+    def _dense(self, x: Tensor) -> Tensor:
+        """As a matrix for each channel, from every position to every other."""
+        batch, channels, height, width = x.shape
+        matrices = torch.einsum("cyx,yip,xjq->cijpq", self.weight[:, 0], self._taps(height), self._taps(width))
+        planes = _transposed(x.permute(0, 2, 3, 1).reshape(-1, channels)).view(channels, batch, height * width)
+        mixed = planes @ matrices.reshape(channels, height * width, height * width)
+        result = _transposed(mixed.view(channels, -1)).view(batch, height, width, channels)
+        return (result if self.bias is None else result + self.bias.type_as(result)).permute(0, 3, 1, 2)
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """A copy, whose gradient is one too: a batched product of strided matrices copies each of them by itself."""
+    return matrix.flatten().view_as(matrix).t().contiguous()
