@@ -178,7 +178,7 @@ class TrainConfig(Section):
     """Images for each update, over all processes and accumulation steps."""
     accumulation: Count = 1
     """Split each process's share of the batch into this many passes, to save memory.
-    BatchNorm and ActNorm take their statistics from one pass."""
+    BatchNorm takes its statistics from one pass."""
     label_smoothing: Decay = 0.0
     """For the training loss only."""
     z_loss: NonNegative = 0.0

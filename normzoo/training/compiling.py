@@ -88,7 +88,7 @@ def compile_blocks(model: nn.Module, key: object) -> None:
     device = next(model.parameters()).device
     _hoist_constants(model, device)
     parts: list[nn.Module] = [module for module in model.modules() if isinstance(module, Block)] or [model]
-    torch._dynamo.config.recompile_limit = max(8, 2 * len(parts))
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 2 * len(parts))
     torch._dynamo.config.suppress_errors = True  # a broken toolchain costs a warning and speed, not the run
     options = _options(device)
     for part in parts:

@@ -22,6 +22,7 @@ from ..tasks.base import Examples, Task
 from . import hardware, launcher, sharding
 from .ema import Ema
 from .optimizer import create_optimizer, set_learning_rate
+from .passes import count_passes
 from .ranks import Ranks
 
 # A run shows its speed before it pauses to compile. Fixed by step, so that a resumed run does the same.
@@ -46,8 +47,10 @@ class Learner:
         if config.train.grad_checkpointing:
             model.set_grad_checkpointing()
         self._awaits_compilation = bool(config.train.compile)
+        self.compile_key = repr((config.model, config.train))
+        self.passes = count_passes(self.model, config.train, batches.rows.stop - batches.rows.start)
+        self._initialize_actnorms(batches)
         if self.is_sharded:
-            self._initialize_actnorms(batches)
             sharding.shard(self.model, accelerator.device, launcher.reshards_after_forward())
             self.wrapped, self.optimizer = self.model, create_optimizer(self.model, config.optim)
         else:
@@ -59,14 +62,14 @@ class Learner:
 
     @torch.no_grad()
     def _initialize_actnorms(self, batches: TrainBatches) -> None:
-        """As the first update would. Under FSDP, what a forward pass writes to a weight is thrown away."""
+        """From the whole first batch, however it is split. FSDP would also discard what a forward pass writes."""
         if not any(isinstance(module, ActNorm) for module in self.model.modules()):
             return
         scratch = copy.deepcopy(self.model)
         (batch,) = batches.load([1], 0, self.accelerator.device)
         self._seed(1)
         with self.accelerator.autocast():
-            self.task.loss(scratch, self._part(self.task.examples(batch, batches.draws(1)), 0))
+            self.task.loss(scratch, self.task.examples(batch, batches.draws(1)))
         for own, initialized in zip(self.model.modules(), scratch.modules(), strict=True):
             if isinstance(own, ActNorm):
                 own.load_state_dict(initialized.state_dict())
@@ -74,9 +77,6 @@ class Learner:
     def _seed(self, step: int) -> None:
         """Dropout and drop path draw from torch's generator, so a resumed run needs no saved random state."""
         torch.manual_seed(int(generator(self.config.seed, step, f"model {self.ranks.index}").integers(2**63)))
-
-    def _part(self, examples: Examples, index: int) -> Examples:
-        return {name: values.chunk(self.config.train.accumulation)[index] for name, values in examples.items()}
 
     def compiles_at(self, step: int) -> bool:
         return self._awaits_compilation and step > EAGER_STEPS
@@ -98,20 +98,21 @@ class Learner:
             yield
 
     def update(self, step: int, examples: Examples, lr: float) -> Update:
-        accelerator, passes = self.accelerator, self.config.train.accumulation
+        accelerator, passes = self.accelerator, self.passes
         if self.compiles_at(step):
             from .compiling import compile_blocks  # the compiler is slow to import
 
-            compile_blocks(self.model, repr((self.config.model, self.config.train)))
+            compile_blocks(self.model, self.compile_key)
             self._awaits_compilation = False
         self._seed(step)
         self.optimizer.zero_grad()
         self.last_inputs = []
         loss = torch.zeros((), device=accelerator.device)
         for index in range(passes):
+            part = {name: values.chunk(passes)[index] for name, values in examples.items()}
             is_last = index == passes - 1
             with contextlib.nullcontext() if is_last else accelerator.no_sync(self.wrapped), self._shortcuts():
-                part_loss = self.task.loss(self._forward, self._part(examples, index)) / passes
+                part_loss = self.task.loss(self._forward, part) / passes
                 with self._counting_batches_once():
                     accelerator.backward(part_loss)
             loss += part_loss.detach()

@@ -169,7 +169,7 @@ def _announce(loop: Loop, plan: Plan, data: Data) -> None:
         f"warmup, on {loop.accelerator.num_processes} × {loop.accelerator.device.type} with {train.threads} threads, "
         f"{train.precision}{', compiled' * bool(train.compile)}{', FSDP2' * loop.learner.is_sharded}"
     )
-    if train.accumulation > 1 and any(norm.kind in ("batchnorm", "actnorm") for norm in find_norms(loop.plain_model)):
+    if train.accumulation > 1 and any(norm.kind == "batchnorm" for norm in find_norms(loop.plain_model)):
         say(f"Note: with train.accumulation={train.accumulation}, batch statistics come from a part of each batch.")
     say(f"Run folder: {loop.folder.path}" + (f", resumed after step {loop.step}" if loop.step else ""))
 

@@ -1,0 +1,83 @@
+"""What the benchmarks share: their models, and watching a training process from outside. Linux only."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+BATCH = 128
+_TOKENS = ["--model.patch_size=4", "--model.depth=6", "--model.embed_dim=192"]
+FAMILIES = {
+    "ViT": ["cifar10.yaml", "--model.name=vit_tiny_patch16_224_nz", *_TOKENS],
+    "CaiT": ["cifar10.yaml", "--model.name=cait_xxs24_224_nz", *_TOKENS],
+    "ConvNeXt": ["cifar10.yaml", "--model.name=convnext_atto_nz", "--model.patch_size=2"],
+    "DiT": ["dit_cifar10.yaml", "--model.num_heads=3", *_TOKENS],
+}
+_STEP = re.compile(rb'(?:"step": |^step |Train: \d+ \[ *)(\d+)', re.MULTILINE)
+
+
+class Measurement(NamedTuple):
+    images_per_second: float
+    megabytes: float
+    gpu_megabytes: float
+    start_seconds: float  # until the first step has ended
+    compile_seconds: float  # what the next steps took beyond their steady time
+
+
+@contextlib.contextmanager
+def running(command: Sequence[str]) -> Iterator[tuple[psutil.Popen, Path]]:
+    """In a temporary folder. It, and all that it has started, are killed at the end."""
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "output.txt").open("wb") as output:
+        process = psutil.Popen(command, cwd=folder, stdout=output, stderr=output, start_new_session=True)
+        try:
+            yield process, Path(folder)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def last_step(log: Path) -> int | None:
+    steps = _STEP.findall(log.read_bytes()) if log.exists() else []
+    return int(steps[-1]) if steps else None
+
+
+def megabytes(process: psutil.Process, field: str) -> float:
+    """The process's `VmRSS`, or its peak `VmHWM`, and what its children hold of their own."""
+    total = 1024 * int(Path(f"/proc/{process.pid}/status").read_text().partition(f"{field}:")[2].split()[0])
+    for child in process.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += child.memory_full_info().uss
+    return total / 1e6
+
+
+def _free_gpu_megabytes() -> float:
+    return torch.cuda.mem_get_info()[0] / 1e6 if torch.cuda.is_available() else 0.0
+
+
+def measure(command: Sequence[str], log: str, warm_steps: int, seconds: float) -> Measurement:
+    """Times whole steps for `seconds` or more, after `warm_steps`. `log` is the file that gives the step."""
+    free, started = _free_gpu_megabytes(), time.monotonic()
+    times: dict[int, float] = {}
+    with running(command) as (process, folder):
+        steady: list[int] = []
+        while not steady or times[steady[-1]] - times[steady[0]] < seconds:
+            if process.poll() is not None:
+                raise subprocess.SubprocessError((folder / "output.txt").read_text()[-2000:])
+            if (step := last_step(folder / log)) is not None and step not in times:
+                times[step] = time.monotonic()
+                steady += [step] * (step >= warm_steps)
+            time.sleep(0.02)
+        memory, gpu_memory = megabytes(process, "VmHWM"), free - _free_gpu_megabytes()
+    first, step_seconds = min(times), (times[steady[-1]] - times[steady[0]]) / (steady[-1] - steady[0])
+    extra = times[steady[0]] - times[first] - (steady[0] - first) * step_seconds
+    return Measurement(BATCH / step_seconds, memory, gpu_memory, times[first] - started, max(0.0, extra))
