@@ -1,4 +1,4 @@
-"""Training speed against timm's train.py, and for DiT against diffusers' model in a plain loop. End to end, on CIFAR-10.
+"""End-to-end training speed on CIFAR-10, against timm's train.py and, for DiT, diffusers' model in a plain loop.
 
 NORMZOO_DATA=... python scripts/benchmark.py --timm PATH/TO/pytorch-image-models
 """

@@ -12,11 +12,13 @@ import torch
 from accelerate import Accelerator
 
 from normzoo.cli import main
+from normzoo.data.batches import TrainBatches
+from normzoo.errors import UserError
 from normzoo.training import launcher
 from normzoo.training.learner import Learner
 
 RANK = os.environ["RANK"]
-UPDATE = Learner.update
+UPDATE, BUILD = Learner.update, TrainBatches.build
 
 
 def with_event(event):
@@ -33,12 +35,19 @@ def with_event(event):
     return update
 
 
+def unreadable(self, step):
+    if RANK == "1" and step == 3:
+        raise UserError("An image is unreadable.")
+    return BUILD(self, step)
+
+
 launcher.FSDP_DEVICES = ("cpu",)  # `fully_shard` itself works over gloo
 Accelerator.end_training = lambda self: None  # a process group cannot be made twice
 endings = {}
 for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
     os.environ["ACCELERATE_USE_FSDP"] = str(case.get("fsdp", False))
     Learner.update = with_event(case.get("event"))
+    TrainBatches.build = unreadable if case.get("event") == "unreadable" else BUILD
     with contextlib.redirect_stderr(io.StringIO()) as error:
         endings[name] = [main([word.replace("RANK", RANK) for word in case["arguments"]]), error.getvalue()]
 Path(f"endings-{RANK}.json").write_text(json.dumps(endings))

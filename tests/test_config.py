@@ -115,7 +115,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*
         ("train: {epochs: 1e308}", ["train.epochs", "less than"]),
         ("model: {img_size: 1e18}", ["model.img_size", "less than"]),
         ("model: {mlp_ratio: 1e308}", ["c.yaml"]),
-        ("model: {depth: 1e9}", ["model.depth", "limit"]),
+        ("model: {depth: 1000000}", ["model.depth", "limit"]),
         ("train: {steps: 5, epochs: 5}", ["Give one"]),
         ("train: {batch_size: 10, accumulation: 3}", ["train.batch_size (in", "c.yaml", "does not split"]),
         ("train: {precision: fp16}", ["needs a GPU"]),
@@ -148,6 +148,12 @@ def test_mistakes_exit_2_with_the_cause(text, words, cli):
 def test_a_model_too_large_for_the_images(cli):
     Path("c.yaml").write_text("model: {name: convnext_atto}\ndata: {name: digits}\ntrain: {steps: 1}")
     assert "model.img_size" in cli("train", "--config=c.yaml", "--dry-run", code=2)
+
+
+@pytest.mark.parametrize("override", ["model.zero_init_last=flase", "model.drop_rate=1.5", "out=$NOT_SET/run"])
+def test_mistakes_with_a_stock_model(override, cli):
+    Path("c.yaml").write_text("model: {name: resnet10t}\ndata: {name: digits}\ntrain: {steps: 1}")
+    assert f"{override.partition('=')[0]} (in the command line)" in cli("train", "--config=c.yaml", override, code=2)
 
 
 def test_a_preset_warns_when_it_replaces_an_option_of_its_own_file(capsys):

@@ -57,7 +57,7 @@ def assert_same_run(run, reference):
 @pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
 def test_two_ranks_match_one_process_and_each_resumes_the_other(fsdp, cli):
     runs = {family: (family,) for family in FAMILIES}
-    runs["split"] = ("cait", ADAM, "--train.accumulation=2", "--train.grad_checkpointing=true")
+    runs["split"] = ("vit", ADAM, "--train.accumulation=2", "--train.grad_checkpointing=true")
     if fsdp:
         for name in set(SHARDED_OPTIMIZERS) - {"adamw"}:
             runs[name] = ("cait", f"--optim.name={name}", *([] if name == "sgd" else [ADAM]))
@@ -97,7 +97,10 @@ def test_mistakes_stop_every_rank_with_the_cause(cli):
         "already holds a run": [word for word in arguments("taken", "vit") if word != "--resume"],
         "optim.lr: 0.001 then": arguments("changed", "vit", ADAM, "--optim.lr=1"),
         "different configs": arguments("run", "vit", "--seed=RANK"),
+        "unreadable": arguments("streamed", "vit"),
         "nowhere": arguments("run", "vit", "--data.name=folder", "--data.root=nowhere"),
     }
-    for words, (code, error) in on_two_ranks({key: {"arguments": value} for key, value in cases.items()}).items():
+    for words, (code, error) in on_two_ranks(
+        {key: {"arguments": value, "event": key} for key, value in cases.items()}
+    ).items():
         assert code == 2 and words in error

@@ -1,14 +1,17 @@
 """Runs that are stopped, killed or out of disk, and continued."""
 
 import contextlib
+import errno
 import json
 import os
 import resource
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -138,6 +141,23 @@ def test_a_requeued_run_keeps_its_precision_and_survives_a_torn_log(cli, monkeyp
     monkeypatch.setattr(hardware, "has_fast_bf16", lambda: False)
     assert "bf16" in cli(*train_arguments("run", *arguments, "--train.grad_checkpointing=true", "--log.name=again"))
     assert_identical("run", "whole")
+
+
+def test_the_checkpoint_before_a_divergence_has_clean_statistics(cli):
+    cli(*train_arguments("run", "--model.norm=batchnorm", "--optim.name=sgd", "--optim.lr=1e9", "--optim.clip_grad=0"))
+    state = torch.load(max(Path("run/checkpoints").iterdir()))
+    counts = {value.item() for key, value in state["model"].items() if key.endswith("num_batches_tracked")}
+    assert counts == {state["step"]} == {read_summary("run")["step"] - 1}
+
+
+def test_an_unreadable_or_foreign_checkpoint_is_not_passed_over(cli, monkeypatch):
+    with terminated_at(3):
+        cli(*train_arguments("run"), code=130)
+    cli(*train_arguments("other", "--seed=1"))
+    shutil.copytree("other/checkpoints", "run/checkpoints", dirs_exist_ok=True)
+    assert "seed: 1 then, 0 now" in cli(*train_arguments("run", "--resume"), code=2)
+    monkeypatch.setattr(torch, "load", Mock(side_effect=OSError(errno.ESTALE, "Stale file handle")))
+    assert "Stale file handle" in cli(*train_arguments("run", "--resume"), code=2)
 
 
 class Payload:

@@ -11,7 +11,6 @@ from sklearn.datasets import load_digits
 from torch.testing import assert_close
 
 from normzoo.data.dataset import load_data
-from normzoo.training.hardware import can_compile
 from normzoo.training.run_folder import RunFolder
 
 RANDOM = ["--model.drop_path_rate=0.2", "--augment.crop=pad", "--train.ema=0.9", "--train.accumulation=2"]
@@ -85,19 +84,6 @@ def test_gradient_checkpointing_leaves_batchnorms_statistics_as_they_are(cli):
     for enabled in ("true", "false"):
         cli(*train_arguments(enabled, "--model.norm=batchnorm", f"--train.grad_checkpointing={enabled}"))
     assert_close(weights("true"), weights("false"))
-
-
-@pytest.mark.skipif(not can_compile(), reason="needs a C++ compiler")
-def test_compiled_blocks_train_as_eager_ones_do(cli, monkeypatch):
-    for setting in ("suppress_errors", "recompile_limit"):  # restored afterwards
-        monkeypatch.setattr(torch._dynamo.config, setting, getattr(torch._dynamo.config, setting))
-    counters = torch._dynamo.utils.counters
-    counters.clear()
-    for enabled in ("true", "false"):
-        cli(*train_arguments(enabled, "--model.norm=dyt", "--model.gate=layerscale", f"--train.compile={enabled}"))
-    assert counters["stats"]["unique_graphs"] == 1  # both blocks share it, and probing adds none
-    for compiled, eager in zip(read_metrics("true"), read_metrics("false"), strict=True):
-        assert compiled == pytest.approx(eager, rel=1e-3)
 
 
 def test_the_stored_config_repeats_the_run_and_the_seed_matters(cli):

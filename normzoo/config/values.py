@@ -1,6 +1,7 @@
 """The types of config values, read from the words that people type."""
 
 import math
+import os
 import re
 from typing import Annotated, Any
 
@@ -55,7 +56,11 @@ def _whole(value: Any) -> int:
 def _path(value: str) -> str:
     if "\0" in value:
         raise ValueError("a path cannot hold a NUL character")
-    return str(user_path(value))
+    path = user_path(value)
+    unset = [name for name in re.findall(r"(?:^|/)\$\{?([A-Za-z_]\w*)", value) if name not in os.environ]
+    if unset and not os.path.exists(path):  # noqa: PTH110
+        raise ValueError(f"the environment variable {unset[0]} is not set")
+    return str(path)
 
 
 def _listed(value: Any) -> Any:

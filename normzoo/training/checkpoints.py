@@ -1,5 +1,6 @@
 """Checkpoints: one file each, written atomically, and read without executing anything."""
 
+import errno
 import re
 import zipfile
 from pathlib import Path
@@ -51,6 +52,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         state = torch.load(path, map_location="cpu", weights_only=True)
         version = state["format_version"]
     except Exception as error:  # damage shows as nearly any error
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
+            raise  # the file may be sound
         raise DamagedCheckpointError(f"The checkpoint {path} is damaged ({type(error).__name__}).") from None
     if version > FORMAT_VERSION:
         raise UserError(f"{path} was written by a newer normzoo. Upgrade to read it.")

@@ -18,6 +18,7 @@ from ..errors import SettingError
 
 # Forward-pass FLOPs of a whole run above which compiling repays its minute or so.
 COMPILE_ABOVE_FLOPS = {"cpu": 1.5e13, "cuda": 3e15}
+_CPU_FP32_FACTOR = 4  # there the matrix products are most of a step, and compiling saves only a twentieth
 _MAX_WORKERS = 8
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's mallopt parameters
 
@@ -91,8 +92,9 @@ def can_compile() -> bool:
     return device_type() in COMPILE_ABOVE_FLOPS and any(map(shutil.which, compilers))
 
 
-def compiling_pays(forward_flops: float) -> bool:
-    return can_compile() and forward_flops > COMPILE_ABOVE_FLOPS[device_type()]
+def compiling_pays(forward_flops: float, precision: str) -> bool:
+    factor = _CPU_FP32_FACTOR if (device_type(), precision) == ("cpu", "fp32") else 1
+    return can_compile() and forward_flops > factor * COMPILE_ABOVE_FLOPS[device_type()]
 
 
 def use_machine(threads: int) -> torch.device:

@@ -32,7 +32,7 @@ EAGER_STEPS = 3
 class Update(NamedTuple):
     loss: float
     grad_norm: float  # before clipping
-    is_finite: bool  # if not, the weights were left as they were
+    is_finite: bool  # if not, the weights and running statistics were left as they were
     was_clipped: bool
 
 
@@ -58,6 +58,7 @@ class Learner:
             # Autocast is applied in `_forward`, so that the model itself still runs in fp32 for the sharpness.
             accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         self.last_inputs: list[tuple[Tensor, ...]] = []  # the model's arguments in each pass of the last update
+        self._statistics = [buffer for module in _batch_norms(self.model) for buffer in module.buffers()]
         self.ema = Ema(self.model, config.train.ema) if config.train.ema else None
 
     @torch.no_grad()
@@ -107,6 +108,7 @@ class Learner:
         self._seed(step)
         self.optimizer.zero_grad()
         self.last_inputs = []
+        statistics = [buffer.clone() for buffer in self._statistics]
         loss = torch.zeros((), device=accelerator.device)
         for index in range(passes):
             part = {name: values.chunk(passes)[index] for name, values in examples.items()}
@@ -132,6 +134,8 @@ class Learner:
             self.optimizer.step()
             if self.ema is not None:
                 self.ema.update(step)
+        elif statistics:
+            torch._foreach_copy_(self._statistics, statistics)
         return Update(mean_loss, grad_norm, is_finite, is_clipped)
 
     def weights(self, averaged: bool = False) -> dict[str, Tensor]:
@@ -157,9 +161,12 @@ class Learner:
             self.accelerator.scaler.load_state_dict(state["scaler"])
 
 
+def _batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+
+
 def _with_synchronized_statistics(model: nn.Module, accelerator: Accelerator) -> Any:
-    has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
-    if accelerator.num_processes == 1 or not has_batch_norm:
+    if accelerator.num_processes == 1 or not _batch_norms(model):
         return model
     if accelerator.device.type != "cuda":
         raise UserError("BatchNorm can be synchronised on CUDA only; here each process would have its own statistics.")

@@ -7,6 +7,7 @@ import threading
 import time
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from torch import nn
 
@@ -87,7 +88,7 @@ class Loop:
                 if self.learner.compiles_at(step):
                     say("Compiling the model, which can take a minute. --train.compile=false skips this.")
                 started = time.perf_counter()
-                examples = self.task.examples(next(batches), self.batches.draws(step))
+                examples = self.task.examples(self.ranks.all_do(batches.__next__), self.batches.draws(step))
                 update = self.learner.update(step, examples, self.schedule.lr(step))
                 self.progress.advance(step, update.loss, time.perf_counter() - started if is_typical else None)
                 if failure := self._review(step, update, examples, tracker):
@@ -138,8 +139,9 @@ class Loop:
 
     def _scores(self, model: nn.Module, prefix: str) -> dict[str, float]:
         share = slice(self.ranks.index, None, self.ranks.count)
-        scores = evaluate(model, self.task, self.val_batches, self.workers, share, self.ranks.sum)
-        return {f"{prefix}/{name}": value for name, value in scores.items()}
+        parts = self.ranks.all_do(lambda: evaluate(model, self.task, self.val_batches, self.workers, share))
+        scores = self.ranks.sum(torch.tensor(list(parts.values()), dtype=torch.float64)).tolist()
+        return {f"{prefix}/{name}": value for name, value in zip(parts, scores, strict=True)}
 
     def _validate_initial_weights(self) -> None:
         # Put off until the first validation, so that a slow run shows its speed at once.
@@ -180,6 +182,7 @@ class Loop:
             self._last_good_step = self.step
         state |= {"step": self.step, "last_good_step": self._last_good_step, "results": self.results}
         state |= {"watch": self.watch.state(), "seconds": self.seconds, "metric_lines": self._logged_lines}
+        state["config"] = self.config.flat()
 
         def save() -> None:
             flush_to_disk(self.folder.metrics)  # a checkpoint must never be ahead of the metrics

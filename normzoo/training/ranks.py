@@ -36,15 +36,21 @@ class Ranks:
     def agree(self, value: Any) -> bool:
         return all(other == value for other in gather_object([value]))
 
-    def first_does(self, action: Callable[[], T]) -> T:
-        """Every rank gets the result, or the error, so that none is left waiting."""
+    def all_do(self, action: Callable[[], T]) -> T:
+        """A mistake or a failing disk on one rank is raised on all, so that none is left waiting."""
         if self.count == 1:
             return action()
+        result: Any = None
+        failure: Exception | None = None
         try:
-            outcome: Any = action() if self.is_first else None
+            result = action()
         except (UserError, OSError) as error:
-            outcome = UserError(str(error)) if isinstance(error, UserError) else error
-        outcome = gather_object([outcome])[0]
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+            failure = UserError(str(error)) if isinstance(error, UserError) else error  # so that it can be pickled
+        if self.any(failure is not None)[0]:
+            raise next(error for error in gather_object([failure]) if error is not None)
+        return result
+
+    def first_does(self, action: Callable[[], T]) -> T:
+        """Every rank gets the result."""
+        result = self.all_do(lambda: action() if self.is_first else None)
+        return gather_object([result])[0]

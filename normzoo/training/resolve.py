@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -74,7 +76,7 @@ class Plan:
         images_seen = self.schedule(train_images).steps * train.batch_size
         if train.compile is not None:
             return self
-        pays = self.source.is_zoo and hardware.compiling_pays(images_seen * self.flops_per_image)
+        pays = self.source.is_zoo and hardware.compiling_pays(images_seen * self.flops_per_image, train.precision)
         return replace(self, config=self.config.updated("train", compile=pays))
 
     def expected_train_images(self) -> int | None:
@@ -147,7 +149,15 @@ def resolve(config: Config, origins: Origins, checked: dict[str, dict[str, str]]
 
 def _check_on_meta_device(plan: Plan) -> dict[str, str]:
     """Returns the main options as the model has resolved them."""
+    arguments = {} if plan.source.is_zoo else plan.config.model.arguments  # the zoo checks its own
+    for name, value in arguments.items():
+        if re.fullmatch(r"\w*drop\w*_rate", name) and not (isinstance(value, int | float) and 0 <= value < 1):
+            raise plan.origins.error(f"model.{name}", f"expected a probability below 1, not {value!r}")
     model = plan.meta_model()
+    for name, parameter in inspect.signature(type(model)).parameters.items():
+        if isinstance(arguments.get(name), str) and isinstance(parameter.default, int | float):
+            kind = "true or false" if isinstance(parameter.default, bool) else "a number"
+            raise plan.origins.error(f"model.{name}", f"expected {kind}, not {arguments[name]!r}")
     with _blaming("optim", plan.origins):
         create_optimizer(model, plan.config.optim)
     if not isinstance(model, ZooModel):

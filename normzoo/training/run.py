@@ -25,7 +25,7 @@ from .loop import Loop
 from .model import create_trainable_model, export_model
 from .ranks import Ranks
 from .resolve import Plan
-from .run_folder import FORMAT_VERSION, RunFolder, fingerprints, fresh_folder, is_harmless
+from .run_folder import FORMAT_VERSION, RunFolder, differences, fingerprints, fresh_folder, is_harmless
 from .signals import stop_requests
 from .tracking import Tracker
 
@@ -84,12 +84,9 @@ def train(
 
 def _load_on_every_rank(config: DataConfig, load: Callable[[DataConfig], Data], accelerator: Accelerator) -> Data:
     """Each machine's first process goes first, so that it alone downloads or decodes."""
-    with accelerator.local_main_process_first():
-        try:
-            return load(config)
-        except UserError as error:
-            mistake = error  # raised once the waiting ranks have been let through
-    raise mistake
+    ranks = Ranks(accelerator)
+    data = ranks.all_do(lambda: load(config) if accelerator.is_local_main_process else None)
+    return ranks.all_do(lambda: data or load(config))
 
 
 def _check_ranks_agree(plan: Plan, record: dict[str, Any], ranks: Ranks) -> None:
@@ -102,12 +99,15 @@ def _check_ranks_agree(plan: Plan, record: dict[str, Any], ranks: Ranks) -> None
 def _restore(loop: Loop, replay: Path | None) -> None:
     """Takes the loop, and the folder's metrics, back to the newest checkpoint."""
     folder = source = loop.folder
-    checkpoint = read_newest_checkpoint(folder.checkpoints)
+    checkpoint = loop.ranks.all_do(lambda: read_newest_checkpoint(folder.checkpoints))
     if checkpoint is None and replay is not None:
         checkpoint, source = read_checkpoint(replay) | {"last_good_step": None}, RunFolder(replay.parent.parent)
     if not loop.ranks.agree(checkpoint and checkpoint["step"]):
         raise UserError(f"The processes see different checkpoints in {folder.path}. It must be on a shared disk.")
     if checkpoint is not None:
+        saved = checkpoint["config"]
+        if changes := differences(saved, loop.config.flat(), lambda key: key in saved and not is_harmless(key)):
+            raise UserError("\n".join([f"The newest checkpoint in {source.checkpoints} is another run's:", *changes]))
         loop.restore(checkpoint)
     count = checkpoint["metric_lines"] if checkpoint else 0
 

@@ -89,7 +89,10 @@ class RunFolder:
         if self.config.exists():
             if not resume:
                 raise UserError(f"{self.path} already holds a run. Continue it with --resume, or choose another out.")
-        elif any(path.exists() for path in (self.metrics, self.summary, self.data, self.checkpoints, self.model)):
+        elif any(
+            path.exists()
+            for path in (self.metrics, self.summary, self.data, self.checkpoints, self.model, self.report, self.samples)
+        ):
             raise UserError(f"{self.path} has files that a run would overwrite. Choose another out.")
 
     def claim(self, resume: bool) -> None:

@@ -45,7 +45,7 @@ def main() -> None:
         loss.backward()
         optimizer.step()
         with torch.no_grad():
-            torch._foreach_lerp_(average, weights, 1e-4)  # type: ignore[arg-type]
+            torch._foreach_lerp_(average, weights, 1e-4)
         if step % args.log_interval == 0:
             print(f"step {step} loss {loss.item():.4f}", flush=True)
 
