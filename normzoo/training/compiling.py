@@ -1,5 +1,6 @@
 """Compiles a model block by block, so that blocks of one shape share their code, as later runs do through the cache."""
 
+import functools
 import hashlib
 import math
 from pathlib import Path
@@ -72,6 +73,7 @@ class _TiledColumnSums(CustomGraphPass):
         return hashlib.sha256(Path(__file__).read_bytes()).digest()
 
 
+@functools.cache  # options that are not the same objects count as another compiler
 def _options(device: torch.device) -> dict[str, Any]:
     if device.type != "cpu":
         return {}
