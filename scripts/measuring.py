@@ -76,7 +76,7 @@ def measure(command: Sequence[str], log: str, warm_steps: int, seconds: float) -
             if (step := last_step(folder / log)) is not None and step not in times:
                 times[step] = time.monotonic()
                 steady += [step] * (step >= warm_steps)
-            time.sleep(0.02)
+            time.sleep(0.05)
         memory, gpu_memory = megabytes(process, "VmHWM"), free - _free_gpu_megabytes()
     first, step_seconds = min(times), (times[steady[-1]] - times[steady[0]]) / (steady[-1] - steady[0])
     extra = times[steady[0]] - times[first] - (steady[0] - first) * step_seconds

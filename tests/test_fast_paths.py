@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+import yaml
 from helpers import images, randomize, read_metrics, tiny, train_arguments, weights
 from test_batches import EVERYTHING, batches
 from test_resume import assert_identical, terminated_at
@@ -75,6 +76,22 @@ def test_batches_made_ahead_are_those_that_a_worker_makes_one_by_one():
         list(batches(size=15, **EVERYTHING).load(range(3, 23), workers, torch.device("cpu"))) for workers in (0, 1)
     )
     assert_close(ahead, one_by_one, rtol=0, atol=0)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("options", "compiles"),
+    [
+        (["--train.precision=bf16"], True),
+        (["--train.precision=bf16", "--train.epochs=0.1"], False),
+        (["--train.precision=fp32"], False),
+        (["--train.precision=fp32", "--model.norm=dyt"], True),
+    ],
+)
+def test_auto_compiles_where_it_repays(options, compiles, cli, monkeypatch):
+    assert yaml.safe_load(cli("train", "--config=cifar10", "--dry-run", *options))["train"]["compile"] is compiles
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert yaml.safe_load(cli("train", "--config=cifar10", "--dry-run", *options))["train"]["compile"] is False
 
 
 @pytest.fixture

@@ -20,7 +20,10 @@ from ..data.sources import find_source
 from ..errors import UserError
 from ..files import cache_folder, user_path
 from ..models.base import ZooModel
+from ..models.catalog import MODELS
+from ..models.convnext import ConvNeXt
 from ..models.design import RefusedCombinationError
+from ..models.vit import VisionTransformer
 from ..tasks.sampling import check_guidance, choose_sampler
 from . import hardware
 from .launcher import check_launcher
@@ -76,8 +79,16 @@ class Plan:
         images_seen = self.schedule(train_images).steps * train.batch_size
         if train.compile is not None:
             return self
-        pays = self.source.is_zoo and hardware.compiling_pays(images_seen * self.flops_per_image, train.precision)
+        pays = self._has_work_to_fuse() and hardware.compiling_pays(images_seen * self.flops_per_image, train.precision)
         return replace(self, config=self.config.updated("train", compile=pays))
+
+    def _has_work_to_fuse(self) -> bool:
+        """In fp32 on a CPU, torch's own kernels for a LayerNorm ViT or ConvNeXt are as quick, and need less memory."""
+        if not self.source.is_zoo:
+            return False
+        is_plain = MODELS[self.source.architecture] in (VisionTransformer, ConvNeXt)
+        is_plain = is_plain and self.config.model.arguments["norm"].startswith("layernorm")
+        return not (is_plain and (hardware.device_type(), self.config.train.precision) == ("cpu", "fp32"))
 
     def expected_train_images(self) -> int | None:
         """The size of the training set, where the config alone tells it."""
