@@ -4,18 +4,24 @@ python scripts/kill_and_resume.py --kills 50
 """
 
 import argparse
+import importlib
 import itertools
+import multiprocessing
+import os
 import random
-import subprocess
+import signal
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+
+from normzoo.cli import main
 
 STEPS, KILLS_PER_RUN = 60, 5
 COMMON = [
@@ -35,15 +41,31 @@ TASKS = {
 }
 
 
-def start(task: str, out: Path) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-m", "normzoo", "train", *TASKS[task], *COMMON, f"--out={out}"]
+def train(task: str, out: Path) -> None:
     with out.with_suffix(".txt").open("ab") as output:
-        return subprocess.Popen(command, stdout=output, stderr=output)
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    sys.exit(main(["train", *TASKS[task], *COMMON, f"--out={out}"]))
+
+
+def start(task: str, out: Path) -> BaseProcess:
+    """Forked, which spares the imports. Nothing has been trained in this process."""
+    process = multiprocessing.get_context("fork").Process(target=train, args=(task, out))
+    process.start()
+    return process
+
+
+def was_killed(process: BaseProcess, out: Path) -> bool:
+    while process.is_alive():  # `join` would wait for its orphans too
+        time.sleep(0.005)
+    if process.exitcode not in (0, -signal.SIGKILL):
+        raise RuntimeError(out.with_suffix(".txt").read_text())
+    return process.exitcode != 0
 
 
 def finish(task: str, out: Path) -> None:
-    if start(task, out).wait():
-        raise RuntimeError(out.with_suffix(".txt").read_text())
+    if was_killed(start(task, out), out):
+        raise RuntimeError(f"Something else killed the run in {out}.")
 
 
 def kill(task: str, out: Path, step: int, in_write: bool, rng: random.Random) -> bool:
@@ -53,8 +75,8 @@ def kill(task: str, out: Path, step: int, in_write: bool, rng: random.Random) ->
     process = start(task, out)
 
     def wait_for(condition: Callable[[], object]) -> None:
-        while process.poll() is None and not condition():
-            time.sleep(0.0002)
+        while process.is_alive() and not condition():
+            time.sleep(0.0005)
 
     for path in (config, metrics)[: 2 if step else 1]:  # this attempt has replaced it
         wait_for(lambda path=path: path.exists() and path.stat().st_ino != files[path])  # type: ignore[misc]
@@ -65,9 +87,7 @@ def kill(task: str, out: Path, step: int, in_write: bool, rng: random.Random) ->
         wait_for(lambda: set(out.glob("checkpoints/.*.partial")) - abandoned)
     time.sleep(rng.uniform(0, 0.002 if in_write else 0.03))
     process.kill()  # its loader's workers are left behind, as the kernel would leave them
-    if process.wait() > 0:
-        raise RuntimeError(out.with_suffix(".txt").read_text())
-    return process.returncode < 0
+    return was_killed(process, out)
 
 
 def compare(run: Path, reference: Path) -> None:
@@ -81,7 +101,7 @@ def compare(run: Path, reference: Path) -> None:
     torch.testing.assert_close(states[0], states[1], rtol=0, atol=0)
 
 
-def check(folder: Path, kills: int, seed: int) -> Counter[str]:
+def check(folder: Path, kills: int, seed: int) -> None:
     """Raises if a run differs. Every other kill aims at a checkpoint that is being written."""
     rng, counts = random.Random(seed), Counter[str]()
     for task in TASKS:
@@ -94,11 +114,12 @@ def check(folder: Path, kills: int, seed: int) -> Counter[str]:
             abandoned = set(out.glob("checkpoints/.*.partial"))
             if kill(task, out, step, counts["in all"] % 2 == 1, rng):
                 counts["in all"] += 1
-                counts["during a checkpoint write"] += bool(set(out.glob("checkpoints/.*.partial")) - abandoned)
+                counts["in a write"] += bool(set(out.glob("checkpoints/.*.partial")) - abandoned)
         finish(task, out)
         compare(out, folder / task)
-        print(f"{task}: identical. Kills so far: {dict(counts)}", flush=True)
-    return counts
+        print(
+            f"{task}: identical. {counts['in all']} kills, {counts['in a write']} in a checkpoint's write", flush=True
+        )
 
 
 if __name__ == "__main__":
@@ -106,5 +127,8 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    torch.set_num_threads(1)  # a thread pool does not survive a fork
+    for module in ("normzoo.cli.train_command", "sklearn.datasets"):
+        importlib.import_module(module)
     with tempfile.TemporaryDirectory() as temporary:
         check(Path(temporary), args.kills, args.seed)

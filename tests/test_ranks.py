@@ -17,6 +17,7 @@ from normzoo.training.sharding import SHARDED_OPTIMIZERS
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 # With Adam's usual epsilon, a weight whose gradient is only rounding noise takes full-sized steps.
 COMMON = ["--data.val_size=51", "--augment.crop=pad", "--train.ema=0.9", "--train.batch_size=20", "--resume"]
+COMMON += ["--monitor.every=off"]  # but for one run of each family: under FSDP a probe is many small exchanges
 ADAM = "--optim.eps=1e-4"
 FAMILIES = {
     "vit": "{name: vit_micro_patch4_32_nz, embed_norm: actnorm, qk_norm: cosine, gate: rezero, gate_init: 0.5}",
@@ -56,13 +57,14 @@ def assert_same_run(run, reference):
 
 @pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
 def test_two_ranks_match_one_process_and_each_resumes_the_other(fsdp, cli):
-    runs = {family: (family,) for family in FAMILIES}
+    runs = {family: (family, ADAM, "--monitor.every=1", "--train.steps=3") for family in FAMILIES}
+    runs["whole"] = ("vit",)
     runs["split"] = ("vit", ADAM, "--train.accumulation=2", "--train.grad_checkpointing=true")
     if fsdp:
         for name in set(SHARDED_OPTIMIZERS) - {"adamw"}:
-            runs[name] = ("cait", f"--optim.name={name}", *([] if name == "sgd" else [ADAM]))
+            runs[name] = ("convnext", f"--optim.name={name}", *([] if name == "sgd" else [ADAM]))
     else:
-        runs["sharpness"] = ("cait", ADAM, "--monitor.sharpness=true", "--train.steps=1")
+        runs["sharpness"] = ("cait", ADAM, "--monitor.every=1", "--monitor.sharpness=true", "--train.steps=1")
     for name, run in runs.items():
         cli(*arguments(f"one-{name}", *run))
     with terminated_at(3):
@@ -82,9 +84,9 @@ def test_two_ranks_match_one_process_and_each_resumes_the_other(fsdp, cli):
         assert_same_run(f"two-{name}", f"one-{name}")
     assert "after step 3" in cli(*arguments("two-then-one", "vit"))
     for name in ("one-then-two", "two-then-one"):
-        assert_same_run(name, "one-vit")
-    assert read_metrics("two-then-two") == read_metrics("two-vit")
-    assert_close(weights("two-then-two"), weights("two-vit"), rtol=0, atol=0)
+        assert_same_run(name, "one-whole")
+    assert read_metrics("two-then-two") == read_metrics("two-whole")
+    assert_close(weights("two-then-two"), weights("two-whole"), rtol=0, atol=0)
     summary = read_summary("nan")
     assert (summary["status"], summary["step"], summary["post_mortem"]["signal"]) == ("diverged", 3, "stream_max")
 

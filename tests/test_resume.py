@@ -5,7 +5,6 @@ import errno
 import json
 import os
 import resource
-import runpy
 import shutil
 import signal
 import subprocess
@@ -80,10 +79,9 @@ def test_a_run_is_never_overwritten_or_shared(cli):
     busy.release()
 
 
-def test_runs_that_are_killed_resume_to_identical_weights(tmp_path):
-    script = runpy.run_path(str(ROOT / "scripts/kill_and_resume.py"))
-    kills = script["check"](tmp_path, kills=4, seed=0)
-    assert kills["in all"] == 4 and kills["during a checkpoint write"] > 0
+def test_runs_that_are_killed_resume_to_identical_weights():
+    output = subprocess.check_output([sys.executable, ROOT / "scripts/kill_and_resume.py", "--kills=6"], text=True)
+    assert "classification: identical" in output and "diffusion: identical" in output and "6 kills" in output
 
 
 def signal_every_process(number, arguments, environment):

@@ -67,7 +67,7 @@ def test_a_sweep_that_is_killed_ends_as_one_left_alone(cli):
     process = psutil.Popen([sys.executable, "-m", "normzoo", "sweep", sweep, "--out=killed", "--workers=1"])
     try:
         wait_until(lambda: len(list(Path("killed").glob("trials/*/checkpoints/step-*20.pt"))) and ended("killed"))
-        workers = process.children()
+        workers = process.children(recursive=True)
     finally:
         process.send_signal(signal.SIGKILL)
     process.wait()

@@ -31,12 +31,13 @@ class Ending(NamedTuple):
 
 class Worker:
     def __init__(self, gpu: str | None) -> None:
-        # Spawned: CUDA and OpenMP do not survive a fork.
-        context = multiprocessing.get_context("spawn")
+        # Never a fork of this process: CUDA and OpenMP do not survive one. A fork server imports once for all.
+        context: Any = multiprocessing.get_context("forkserver" if gpu is None and sys.platform == "linux" else "spawn")
+        multiprocessing.set_forkserver_preload([__name__, "wandb"])
         self.gpu = gpu
         self.trial: Trial | None = None
         self.connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, gpu))
+        self._process = context.Process(target=_serve, args=(theirs, gpu, dict(os.environ)))
         self._process.start()
         theirs.close()
 
@@ -73,7 +74,10 @@ class Worker:
         self._process.join()
 
 
-def _serve(connection: Connection, gpu: str | None) -> None:
+def _serve(connection: Connection, gpu: str | None, environment: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment)  # the fork server's may be older
+    multiprocessing.set_start_method(None, force=True)  # or a loader's workers would each import afresh
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # between steps the loop has its own handler
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
