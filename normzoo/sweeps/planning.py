@@ -181,7 +181,7 @@ class SweepPlan:
         self.settle_schedules(lambda trial: sizes[trial.folder.path])
 
     def write_records(self) -> None:
-        """Also clears away the records of trials that never started and are no longer wanted."""
+        """Also clears away the records of trials that never started and are not in the sweep."""
         for folder, record in [*((trial.folder, trial.record) for trial in self.trials), *self.refused]:
             earlier = self._earlier.get(folder.path)
             if earlier is None or replace(earlier, error=None) != record:

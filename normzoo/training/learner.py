@@ -49,6 +49,8 @@ class Learner:
         self._awaits_compilation = bool(config.train.compile)
         self.compile_key = repr((config.model, config.train))
         self.passes = count_passes(self.model, config.train, batches.rows.stop - batches.rows.start)
+        if not self.ranks.agree(self.passes):  # machines with different numbers of cores
+            self.passes = config.train.accumulation
         self._initialize_actnorms(batches)
         if self.is_sharded:
             sharding.shard(self.model, accelerator.device, launcher.reshards_after_forward())
