@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling only the modules that are imported, and keeping them, saves a minute of the install.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test
 
@@ -21,5 +23,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e '.[dev]'
+	$(BIN)/pip install --no-compile -e '.[dev]'
 	touch $@ .venv/installed
