@@ -14,12 +14,11 @@ command:
   - --model.depth=6
   - --model.embed_dim=32
   - --optim.clip_grad=off
-  - --data.holdout=300
-  - --train.steps=200
-  - --train.eval_every=200
+  - --train.steps=150
+  - --train.eval_every=150
   - ${args}
 parameters:
   model.placement: {values: [pre, post]}
-  optim.warmup_steps: {values: [0, 100]}
+  optim.warmup_steps: {values: [0, 75]}
   optim.lr: {values: [1.0e-3, 3.0e-3, 1.0e-2, 3.0e-2, 1.0e-1]}
   seed: {values: [0, 1, 2]}
