@@ -2,7 +2,8 @@ import math
 
 import pytest
 import torch
-from helpers import images, randomize, tiny
+from helpers import images, randomize, tiny, train_arguments
+from timm.optim import muon
 from torch.testing import assert_close
 
 from normzoo.config.loading import load_config
@@ -103,3 +104,17 @@ def test_the_loss_is_cross_entropy_on_mixed_smoothed_targets_plus_z_loss():
     target = [0.05, 0.05 + 0.8 * 0.25, 0.05 + 0.8 * 0.75, 0.05]
     expected = -sum(t * math.log(p / 8) for t, p in zip(target, (1, 2, 4, 1), strict=True)) + 0.01 * math.log(8) ** 2
     assert task.loss(lambda x: x, examples | {"images": logits}).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("precision", "expected"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_muon_orthogonalises_in_the_runs_precision(precision, expected, cli, monkeypatch):
+    timms, seen = muon.zeropower_via_newtonschulz, set()
+
+    def spy(*arguments, **options):
+        result = timms(*arguments, **options)
+        seen.add(result.dtype)
+        return result
+
+    monkeypatch.setattr(muon, "zeropower_via_newtonschulz", spy)
+    cli(*train_arguments("run", "--optim.name=nmuon", f"--train.precision={precision}", "--train.steps=2"))
+    assert seen == {expected} and muon.zeropower_via_newtonschulz is spy

@@ -21,7 +21,7 @@ from ..stability.probes import scratch_buffers, whole
 from ..tasks.base import Examples, Task
 from . import hardware, launcher, sharding
 from .ema import Ema
-from .optimizer import create_optimizer, set_learning_rate
+from .optimizer import create_optimizer, orthogonalizing_in_fp32, set_learning_rate
 from .passes import count_passes
 from .ranks import Ranks
 
@@ -133,7 +133,9 @@ class Learner:
             nn.utils.clip_grads_with_norm_(parameters, limit, norm)
         if is_finite:
             set_learning_rate(self.optimizer, lr)
-            self.optimizer.step()
+            is_cpu_fp32 = (accelerator.device.type, self.config.train.precision) == ("cpu", "fp32")
+            with orthogonalizing_in_fp32() if is_cpu_fp32 else contextlib.nullcontext():
+                self.optimizer.step()
             if self.ema is not None:
                 self.ema.update(step)
         elif statistics:

@@ -1,9 +1,12 @@
 """timm's optimisers by name, with the parameter groups that a recipe asks for."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from timm.optim import create_optimizer_v2, get_optimizer_info, list_optimizers
+from timm.optim import create_optimizer_v2, get_optimizer_info, list_optimizers, muon
 from torch import nn
 from torch.optim import Optimizer
 
@@ -48,6 +51,17 @@ def create_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
 def set_learning_rate(optimizer: Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = lr * group.get("lr_scale", 1.0)
+
+
+@contextlib.contextmanager
+def orthogonalizing_in_fp32() -> Iterator[None]:
+    """timm's Muon has no option for it, and its bf16 products are nine times slower on a CPU without bf16."""
+    in_bf16 = muon.zeropower_via_newtonschulz
+    muon.zeropower_via_newtonschulz = functools.partial(in_bf16, dtype=torch.float32)
+    try:
+        yield
+    finally:
+        muon.zeropower_via_newtonschulz = in_bf16
 
 
 def _arguments(config: OptimConfig) -> dict[str, Any]:
