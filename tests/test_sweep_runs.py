@@ -32,6 +32,7 @@ def test_the_agent_a_local_sweep_and_a_lone_run_agree(cli):
     fixed = ["--model.norm=none", "--train.threads=1", "--optim.warmup_steps=0", "--model.drop_path_rate=0.1"]
     parameters = ["model.gate_init: {values: [1e-5]}", "model.gate: {value: layerscale}", "model.fixnorm: {value: no}"]
     parameters += ["optim.clip_grad: {value: null}", "optim.betas: {value: [0.9, 0.95]}"]
+    parameters += ["arm: {value: {model.qk_norm: cosine, optim.eps: 1e-6}}"]
     sweep = write_sweep(*parameters, "optim.lr: {values: [1.0e+9, 0.00001, 3e-3]}", fixed=fixed)
     with WandbMock() as mock:
         environment = os.environ | mock.environment | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -48,7 +49,7 @@ def test_the_agent_a_local_sweep_and_a_lone_run_agree(cli):
     assert (mock.configs["run1"]["model.placement"], mock.groups["run1"]) == ("pre", "sweep1")
     config = RunFolder(runs[1]).stored_config().flat()
     expected = {"optim.lr": 1e-5, "model.gate_init": 1e-5, "model.fixnorm": False, "optim.betas": [0.9, 0.95]}
-    expected["optim.clip_grad"] = None
+    expected |= {"optim.clip_grad": None, "model.qk_norm": "cosine", "optim.eps": 1e-6}
     assert {key: repr(config.get(key)) for key in expected} == {key: repr(value) for key, value in expected.items()}
 
     cli("sweep", sweep, "--out=local", "--workers=1", "--log.wandb=off")
@@ -59,6 +60,20 @@ def test_the_agent_a_local_sweep_and_a_lone_run_agree(cli):
     assert read_metrics("alone") == read_metrics(runs[2])
     cli("report", "runs/sweep1")
     assert [row["loss"] for row in table("runs/sweep1")] == [row["loss"] for row in table("local")]
+
+
+def test_an_arm_varies_keys_together(cli):
+    arms = "[{}, {optim.name: radamw, optim.warmup_steps: 0}, {preset: rezero, model: {norm: layernorm}}]"
+    sweep = write_sweep(f"arm: {{values: {arms}}}", "seed: {values: [0, 1]}", fixed=["--log.wandb=off"])
+    cli("sweep", sweep, "--out=out", "--workers=1")
+    configs = [RunFolder(Path("out", row["folder"])).stored_config().flat() for row in table("out")]
+    keys = ("optim.name", "optim.warmup_steps", "model.gate", "model.norm")
+    assert [tuple(map(config.get, keys)) for config in configs[::2]] == [
+        ("adamw", None, "none", "layernorm"),
+        ("radamw", 0, "none", "layernorm"),
+        ("adamw", None, "rezero", "layernorm"),
+    ]
+    assert len(configs) == 6 and len({row["arm"] for row in table("out")}) == 3
 
 
 def test_a_sweep_that_is_killed_ends_as_one_left_alone(cli):

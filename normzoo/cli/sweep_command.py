@@ -50,8 +50,9 @@ def run(args: argparse.Namespace, overrides: list[str]) -> int:
     trials = plan.trials[args.shard or slice(None)]
     waiting = [trial for trial in trials if _status(trial) not in ENDED]
     if args.dry_run:
-        header = [*(short_key(parameter.key) for parameter in plan.sweep.varied), "status"]
-        say(text_table(header, [[*trial.cell.values(), _status(trial)] for trial in trials]))
+        keys = list(dict.fromkeys(key for trial in plan.trials for key in trial.cell))
+        rows = [[*map(trial.cell.get, keys), _status(trial)] for trial in trials]
+        say(text_table([*map(short_key, keys), "status"], rows))
     _tell_what_is_left_out(plan)
     workers = min(args.workers or default_workers(plan.trials), len(waiting))
     say(f"{plan.sweep.name}: {len(trials)} trials, {len(waiting)} to run, {workers} at a time, in {plan.out}")

@@ -15,6 +15,7 @@ from .values import is_null
 from .yaml_text import MAX_BYTES, parse_yaml
 
 COMMAND_LINE = "the command line"
+ARM = "arm"  # an override that holds several, so that a sweep can vary keys together
 Layer = dict[str, Any]
 
 _SUGGESTED_KEYS = (
@@ -56,9 +57,15 @@ def parse_overrides(arguments: Sequence[str], origin: str = COMMAND_LINE) -> Lay
         # wandb's agent spells lists and dicts as Python does, which YAML's flow style covers.
         text = f"[{text[1:-1]}]" if re.fullmatch(r"\([\d\s.,e-]*\)", text) else text
         value = parse_yaml(text, f"{origin}, {key}") if text.startswith(("[", "{")) else text
-        layer |= _flatten([(key, value)], origin)
+        layer |= read_arm(value, origin) if key == ARM else _flatten([(key, value)], origin)
     _check_alternatives(layer, origin)
     return layer
+
+
+def read_arm(value: Any, origin: str) -> Layer:
+    if not isinstance(value, dict):
+        raise UserError(f"{origin}: an arm maps config keys to values, as {{model.norm: dyt}} does; not {value!r}.")
+    return _flatten(list(value.items()), origin)
 
 
 def _flatten(items: list[tuple[str, Any]], origin: str) -> Layer:

@@ -1,6 +1,5 @@
 """A run that `wandb agent` has started: it gets a folder of its own, and a record for the report."""
 
-import json
 import os
 import time
 from dataclasses import replace
@@ -17,6 +16,7 @@ from ..training.resolve import is_refusal, resolve
 from ..training.run import train
 from ..training.run_folder import RunFolder
 from ..training.tracking import Tracker
+from .parameters import as_arguments
 from .trials import TrialRecord, label, with_trial_defaults
 
 _VARIABLES = ("WANDB_SWEEP_ID", "WANDB_RUN_ID")
@@ -32,7 +32,7 @@ def _parameters() -> dict[str, str]:
     except (KeyError, OSError):
         return {}
     values = {key: entry["value"] for key, entry in entries.items() if isinstance(entry, dict)}
-    return {key: json.dumps(value) if isinstance(value, list | dict) else str(value) for key, value in values.items()}
+    return as_arguments(values, "the sweep")
 
 
 def train_for_agent(config: Config, origins: Origins) -> dict[str, Any]:

@@ -3,13 +3,15 @@
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ..config.layers import ARM, parse_overrides, read_arm
 from ..config.values import as_number, real
+from ..errors import UserError
 from ..models.names import choose, suggest
 
 Draw = Callable[[np.random.Generator], Any]
@@ -48,8 +50,21 @@ class Parameter:
     def is_fixed(self) -> bool:
         return self.grid is not None and len(self.grid) == 1
 
-    def argument(self, value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
+
+def as_arguments(values: Mapping[str, Any], origin: str) -> dict[str, str]:
+    """The text of each override that these values of the parameters stand for."""
+    texts = {key: _text(value) for key, value in values.items() if key != ARM}
+    if ARM not in values:
+        return texts
+    arm = read_arm(values[ARM], origin)
+    others = parse_overrides([f"--{key}={text}" for key, text in texts.items() if key != "config"], origin)
+    if shared := sorted(others.keys() & arm.keys()):
+        raise UserError(f"{origin}: {shared[0]} is set by an arm, so it cannot also be a parameter.")
+    return {key: _text(value) for key, value in arm.items()} | texts
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
 
 
 def read_parameter(key: str, spec: Any) -> Parameter:

@@ -149,7 +149,7 @@ class SweepPlan:
                 now = self._resolve(record.parameters).config.flat()
             except UserError as error:
                 raise UserError(f"{path} does not fit this sweep. Choose another --out.\n{error}") from None
-            is_same_cell = record.parameters.keys() == {parameter.key for parameter in self.sweep.varied}
+            is_same_cell = any(record.parameters.keys() == trial.cell.keys() for trial in self.trials)
             free = () if is_same_cell else varying.union(*(group for group in ALTERNATIVES if varying & set(group)))
             changed = {key for key in (*settings(record.config), *settings(now)) if key not in free}
             if changes := differences(record.config, now, changed.__contains__):

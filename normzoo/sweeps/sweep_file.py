@@ -16,7 +16,7 @@ from ..data.draws import generator
 from ..errors import UserError
 from ..files import read_text
 from ..models.names import suggest
-from .parameters import Parameter, read_parameter
+from .parameters import Parameter, as_arguments, read_parameter
 
 MAX_TRIALS = 10_000
 Cell = dict[str, str]  # the text of each parameter that varies
@@ -54,9 +54,9 @@ class SweepFile:
             rows = itertools.product(*(grid[: int(size)] for grid in grids))
         else:  # a draw depends on its key and number alone, so a higher run_cap only adds trials
             rows = ([p.draw(generator(0, number, p.key)) for p in self.varied] for number in itertools.count())
+        keys = [parameter.key for parameter in self.varied]
         return [
-            {parameter.key: parameter.argument(value) for parameter, value in zip(self.varied, row, strict=True)}
-            for row in itertools.islice(rows, int(size))
+            as_arguments(dict(zip(keys, row, strict=True)), str(self.path)) for row in itertools.islice(rows, int(size))
         ]
 
 
@@ -93,7 +93,8 @@ def _read(path: Path, tree: Any) -> SweepFile:
         raise ValueError(f"the parameter {repeated[0]} is repeated")
     fixed = [f"--log.{key}={tree[key]}" for key in ("project", "entity") if tree.get(key)]
     fixed += _trainer_arguments(tree["command"]) if "command" in tree else []
-    fixed += [f"--{p.key}={p.argument((p.grid or ())[0])}" for p in parameters if p.is_fixed]
+    constants = as_arguments({p.key: (p.grid or ())[0] for p in parameters if p.is_fixed}, str(path))
+    fixed += [f"--{key}={text}" for key, text in constants.items()]
     varied = [parameter for parameter in parameters if not parameter.is_fixed]
     return SweepFile(path, str(tree.get("name") or path.stem), method, run_cap, fixed, varied)
 
