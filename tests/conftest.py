@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before any library reads them. Tests talk to their own loopback servers or to nothing.
@@ -19,6 +20,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a tenth of the tests' time went on collections that walk through the libraries
 
 
 @pytest.fixture(autouse=True)

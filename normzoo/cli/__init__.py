@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import importlib
 import os
 import sys
@@ -34,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # A command's module is imported only when it is run: each brings heavy libraries of its own.
     command = importlib.import_module(f".{name}_command", __name__)
+    if not gc.get_freeze_count():
+        gc.freeze()  # or each full collection would walk through all of torch's objects
     parser = argparse.ArgumentParser(prog=f"normzoo {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
     try:

@@ -28,6 +28,13 @@ def create_panels(count: int, height: float = 2.7, width: float = 4.2) -> tuple[
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
+def fix_margins(figure: Figure) -> None:
+    """For panels with short labels and no legend. Fitting the margins takes longer than the drawing."""
+    width, height = figure.get_size_inches()
+    figure.set_layout_engine(None)
+    figure.subplots_adjust(0.6 / width, 0.5 / height, 1 - 0.5 / width, 1 - 0.3 / height, wspace=0.33, hspace=0.55)
+
+
 def spans_decades(values: np.ndarray) -> bool:
     finite = values[np.isfinite(values)]
     positive = finite[finite > 0]

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ..stability.monitor import by_block
-from .drawing import add_legend, create_panels, label_axes, spans_decades, styles
+from .drawing import add_legend, create_panels, fix_margins, label_axes, spans_decades, styles
 from .runs import RunRecord
 
 CURVES = {
@@ -83,10 +83,11 @@ def heat_map_figure(run: RunRecord) -> Figure | None:
     ticks = np.unique(np.linspace(0, len(lines) - 1, 6).round().astype(int))
     warmup_columns = sum(line["step"] <= run.warmup_steps for line in lines)
     figure, panels = create_panels(len(probes), height=2.3)
+    fix_margins(figure)
     for probe, axes in zip(probes, panels, strict=True):
         columns = [by_block(line, probe) for line in lines]
         values = np.array([[column.get(block, np.nan) for column in columns] for block in range(depth)])
-        scale = LogNorm() if spans_decades(values) and probe != "attn_entropy" else Normalize()
+        scale = LogNorm() if spans_decades(values) and probe not in ("attn_entropy", "dyt_saturation") else Normalize()
         image = axes.imshow(
             np.ma.masked_invalid(values), colours, scale, aspect="auto", origin="lower", interpolation="nearest"
         )

@@ -84,6 +84,7 @@ def _serve(connection: Connection, gpu: str | None, environment: dict[str, str])
     for name in ("WANDB_RUN_ID", "WANDB_SWEEP_ID"):  # or all trials would be one wandb run
         os.environ.pop(name, None)
     threading.Thread(target=_die_with_parent, daemon=True).start()
+    gc.freeze()  # so that the collection after each trial skips the libraries
     loaded: dict[str, Data] = {}
 
     def load(config: DataConfig) -> Data:
