@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
+from normzoo.reports.sweep_figures import depth_figure
+from normzoo.sweeps.analysis import Analysis
+from normzoo.sweeps.results import read_results
 from normzoo.sweeps.trials import TrialRecord
 from normzoo.training.run_folder import RunFolder
 
@@ -98,6 +101,22 @@ def test_runs_that_differ_in_a_key_that_was_not_swept_are_not_averaged(cli):
     Path("sweep/0-1/trial.json").write_text(json.dumps(record))
     cli("report", "sweep")
     assert [(arm["optim.weight_decay"], arm["best_loss"]) for arm in read("arms")][1] == (0.3, 2.0)
+
+
+def test_the_last_probes_are_reported_by_block(cli):
+    write_trials({"a": {(0, 0.1): [1.0, 1.1, 1.2], (0, 0.2): [2.0]}})
+    for seed, size in enumerate([1.0, 7.0, 2.0]):
+        lines = [{"step": 1, "blocks/stream_rms/00": 99.0}]
+        lines += [
+            {"step": 2, "blocks/stream_rms/input": 0.5, "blocks/stream_rms/00": size, "blocks/stream_rms/01": 9.0}
+        ]
+        lines[-1] |= {"blocks/gate/01": 0.25}
+        RunFolder(Path(f"sweep/0-{seed}")).write_metrics([*lines, {"step": 3}])
+    cli("report", "sweep")
+    rows = [(row["seed"], row["step"], row["block"], row["stream_rms"], row["gate"]) for row in read("blocks")]
+    assert len(rows) == 6 and rows[2:4] == [(1, 2, 0, 7.0, None), (1, 2, 1, 9.0, 0.25)]
+    stream, _gate = depth_figure(Analysis(read_results([Path("sweep")]))).axes
+    assert list(stream.lines[0].get_ydata()) == [2.0, 9.0]
 
 
 def test_names_stay_text(cli):

@@ -1,4 +1,4 @@
-"""A sweep's figures: loss against rate, and maps of where training fails."""
+"""A sweep's figures: loss against rate, maps of where training fails, and probes by depth."""
 
 import math
 from collections.abc import Sequence
@@ -9,14 +9,21 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
+from ..stability.monitor import by_block
 from ..sweeps.analysis import Analysis, ArmAnalysis, Curve, Point
 from ..sweeps.trials import label
 from .drawing import COLOURS, add_legend, create_panels, label_axes, spans_decades, styles
+from .figures import PROBES
 
 MAX_ARMS = 28
 _MAX_PANELS = 9
 _MAX_MAP_SIDE = 28
+_BY_DEPTH = (
+    *("stream_rms", "branch_ratio_attn", "branch_ratio_mlp", "branch_ratio_conv"),
+    *("attn_max_logit", "attn_entropy", "gate", "scalenorm_g", "dyt_alpha"),
+)
 
 
 def drawn_arms(analysis: Analysis) -> list[ArmAnalysis]:
@@ -119,3 +126,26 @@ def _draw_map(axes: Axes, rows: dict[str, Curve], rates: list[float], scale: Nor
     axes.set_xticks(range(len(rates)), [f"{rate:.3g}" for rate in rates], fontsize=8)
     axes.set_yticks(range(len(rows)), list(rows), fontsize=9, parse_math=False)
     return image
+
+
+def medians_by_depth(point: Point, probe: str) -> np.ndarray:
+    """Over the seeds' last probes; empty if none has this probe."""
+    seeds = [values for result in point.results if (values := by_block(result.last_probes, probe))]
+    blocks = range(max(map(max, seeds), default=-1) + 1)
+    return np.array([np.median([values.get(block, math.nan) for values in seeds]) for block in blocks])
+
+
+def depth_figure(analysis: Analysis) -> Figure | None:
+    best = {arm.name: arm.best for arm in drawn_arms(analysis) if arm.best}
+    medians = {probe: [medians_by_depth(point, probe) for point in best.values()] for probe in _BY_DEPTH}
+    medians = {probe: by_arm for probe, by_arm in medians.items() if any(map(len, by_arm))}
+    if not medians:
+        return None
+    figure, panels = create_panels(len(medians))
+    for (probe, by_arm), axes in zip(medians.items(), panels, strict=True):
+        for values, style in zip(by_arm, styles(), strict=False):
+            axes.plot(values, marker="o", markersize=3, **style)
+        label_axes(axes, "block", PROBES[probe], may_be_log=probe != "attn_entropy")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    add_legend(figure, list(best), panels[0].lines)
+    return figure

@@ -13,8 +13,9 @@ from ..sweeps.analysis import Analysis
 from ..terminal import say
 from ..training.tracking import Tracker
 from .page import data_url, png, render
-from .sweep_figures import MAX_ARMS, map_figure, rate_figure
-from .sweep_tables import Row, Table, arm_table, detail_tables, notes, records
+from .sweep_figures import MAX_ARMS, depth_figure, map_figure, rate_figure
+from .sweep_records import Row, block_records, records
+from .sweep_tables import Table, arm_table, detail_tables, notes
 
 METHOD = (
     "Losses are final validation losses, as means over the seeds ± a 95% interval. A diverged run scores its loss at "
@@ -26,9 +27,10 @@ def write_sweep_report(analysis: Analysis, page: Path, wandb: LogConfig | None =
     """The other files go beside `page`, under its name."""
     summary, details, warnings = arm_table(analysis), detail_tables(analysis), notes(analysis)
     title, rows = analysis.name or page.parent.name, records(analysis)
-    figures = {"loss_by_rate": rate_figure(analysis), "map": map_figure(analysis)}
+    figures = {"loss_by_rate": rate_figure(analysis), "map": map_figure(analysis), "by_depth": depth_figure(analysis)}
+    files = rows | {"blocks": block_records(analysis)}  # too long for a table in wandb
     page.parent.mkdir(parents=True, exist_ok=True)
-    for name, values in rows.items():
+    for name, values in files.items():
         write_text(page.with_name(f"{page.stem}-{name}.csv"), _csv(values))
     write_text(page.with_suffix(".md"), _markdown(title, summary, warnings, details))
     html = render(
@@ -44,7 +46,7 @@ def write_sweep_report(analysis: Analysis, page: Path, wandb: LogConfig | None =
     write_text(page, html)
 
     say("\n".join(["", text_table(summary.header, summary.cells), "", METHOD, *warnings, ""]))
-    say(f"Wrote {page}, with {page.stem}.md and {page.stem}-{{{','.join(rows)}}}.csv beside it.")
+    say(f"Wrote {page}, with {page.stem}.md and {page.stem}-{{{','.join(files)}}}.csv beside it.")
     if wandb is not None:
         log = wandb.model_copy(update={"name": f"{title} report"})
         tracker = Tracker(log, {}, page.parent, job_type="report")

@@ -1,12 +1,10 @@
-"""A sweep's answer as tables and notes: in words for people, and in plain values for CSV."""
+"""A sweep's answer as tables and notes, for people."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ..sweeps.analysis import Analysis, ArmAnalysis, Curve, Estimate, Point, mean_spike_score, verdict
 from ..sweeps.trials import label, short_key
 
-Row = dict[str, Any]
 _NAMED_IN_A_NOTE = 8
 
 
@@ -50,10 +48,6 @@ def _stable_rate(curve: Curve) -> str:
 
 def _arm_title(analysis: Analysis) -> str:
     return short_key(analysis.keys[0]) if len(analysis.keys) == 1 else "arm"
-
-
-def _points(analysis: Analysis) -> list[tuple[ArmAnalysis, Point]]:
-    return [(arm, point) for arm in analysis.arms for curve in arm.curves.values() for point in curve.points]
 
 
 def _comparison(analysis: Analysis, arm: ArmAnalysis, point: Point | None = None) -> dict[str, str]:
@@ -113,7 +107,7 @@ def detail_tables(analysis: Analysis) -> list[Table]:
             "spikes, %": _number(mean_spike_score(point.results), ".2f"),
             **_comparison(analysis, arm, point),
         }
-        for arm, point in _points(analysis)
+        for arm, point in analysis.points
     ]
     troubled = [
         {"folder": result.name, "status": result.status, "why": result.problem or ""}
@@ -183,64 +177,3 @@ def _fails_below_stable(arm: ArmAnalysis) -> bool:
         for curve in arm.curves.values()
         for point in curve.points
     )
-
-
-def _columns(name: str, value: Estimate | None) -> Row:
-    return {name: value and value.mean, f"{name}_ci95": value and value.margin}
-
-
-def _compared(analysis: Analysis, arm: ArmAnalysis, point: Point | None = None) -> Row:
-    baseline, difference = analysis.baseline_of(arm), analysis.difference(arm, point)
-    return {
-        "baseline": baseline and baseline.name,
-        **_columns("difference", difference),
-        "verdict": verdict(difference),
-    }
-
-
-def records(analysis: Analysis) -> dict[str, list[Row]]:
-    """Unrounded, by the name of their CSV file."""
-
-    def named(arm: ArmAnalysis) -> Row:
-        return {"arm": arm.name} | {key: arm.settings.get(key) for key in analysis.keys}
-
-    arms = [
-        named(arm)
-        | _columns("best_loss", arm.best.loss if arm.best else None)
-        | _columns("top1", arm.best.top1 if arm.best else None)
-        | {
-            "best_lr": arm.best and arm.best.lr,
-            "best_warmup_steps": arm.best and arm.best.warmup_steps,
-            "best_lr_at_edge": arm.edge,
-            "seeds": len(arm.best.losses) if arm.best else 0,
-            "lr_sensitivity": arm.lr_sensitivity,
-            "largest_stable_lr": arm.whole.largest_stable_lr,
-            "fails_above_it": not arm.whole.is_stable_throughout,
-            "shortest_warmup_steps": arm.shortest_warmup,
-            "failure_rate": arm.failed / arm.scored if arm.scored else None,
-            "missing": len(arm.results) - arm.scored,
-            "spike_score": mean_spike_score(arm.results),
-        }
-        | _compared(analysis, arm)
-        for arm in analysis.arms
-    ]
-    cells = [
-        named(arm)
-        | {"warmup_steps": point.warmup_steps, "lr": point.lr}
-        | _columns("loss", point.loss)
-        | _columns("top1", point.top1)
-        | {"seeds": len(point.losses), "failed": point.failed, "missing": point.missing}
-        | {"spike_score": mean_spike_score(point.results)}
-        | _compared(analysis, arm, point)
-        for arm, point in _points(analysis)
-    ]
-    trials = [
-        named(arm)
-        | {"warmup_steps": result.warmup_steps, "lr": result.lr, "seed": result.seed, "status": result.status}
-        | {"loss": result.loss}
-        | {key: result.summary.get(key) for key in ("val/loss_init", "step", "train/spike_score")}
-        | {"val/top1": None if result.loss is None else result.summary.get("val/top1"), "folder": result.name}
-        for arm in analysis.arms
-        for result in arm.results
-    ]
-    return {"arms": arms, "cells": cells, "trials": trials}

@@ -176,6 +176,10 @@ class Analysis:
     def results(self) -> list[Result]:
         return [result for arm in self.arms for result in arm.results]
 
+    @property
+    def points(self) -> list[tuple[ArmAnalysis, Point]]:
+        return [(arm, point) for arm in self.arms for curve in arm.curves.values() for point in curve.points]
+
     def baseline_of(self, arm: ArmAnalysis) -> ArmAnalysis | None:
         return self._baselines[arm.name]
 

@@ -24,6 +24,7 @@ class Result:
     summary: dict[str, Any]
     data: dict[str, Any]
     warmup_steps: int | None  # unknown for an agent's trial that never read its data
+    last_probes: dict[str, Any]  # a line of its metrics; empty without a result
 
     @property
     def seed(self) -> int:
@@ -94,7 +95,7 @@ def _read(folder: RunFolder, name: str) -> Result:
         status = "crashed"
     elif status is None:
         status = "unfinished" if folder.config.is_file() else "not started"
-    return Result(name, record, status, summary, data, warmup_steps)
+    return Result(name, record, status, summary, data, warmup_steps, folder.last_probes() if status in ENDED else {})
 
 
 def group_into_arms(results: Sequence[Result]) -> list[Arm]:

@@ -175,5 +175,14 @@ class RunFolder:
         except ValueError as error:
             raise UserError(f"{self.metrics} is damaged: {error}.") from None
 
+    def last_probes(self) -> dict[str, Any]:
+        """The last line of the metrics that has probes, if any has."""
+        content = self.metrics.read_bytes() if self.metrics.exists() else b""
+        line = next((line for line in reversed(content.split(b"\n")[:-1]) if b'"blocks/' in line), b"{}")
+        try:
+            return json.loads(line)
+        except ValueError as error:
+            raise UserError(f"{self.metrics} is damaged: {error}.") from None
+
     def write_metrics(self, lines: Iterable[dict[str, Any]]) -> None:
         write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in lines))
