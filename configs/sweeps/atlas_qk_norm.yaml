@@ -1,0 +1,18 @@
+# The atlas's study 4: do q/k norms keep attention stable at high rates?
+program: normzoo
+method: grid
+metric: {name: objective, goal: minimize}
+command:
+  - ${env}
+  - accelerate
+  - launch
+  - --num_processes=1
+  - --module
+  - ${program}
+  - train
+  - --config=atlas.yaml
+  - ${args}
+parameters:
+  model.qk_norm: {values: [none, layernorm-nobias, cosine]}
+  optim.lr: {values: [3.0e-3, 1.0e-2, 3.0e-2, 1.0e-1, 3.0e-1, 1.0e+0]}
+  seed: {values: [0, 1, 2]}

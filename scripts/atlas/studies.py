@@ -1,0 +1,111 @@
+"""The atlas's studies: the name of each arm, what it is compared with, and the probes that are kept."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "atlas.md"
+FOLDER = PAGE.with_suffix("")
+FORECASTS = FOLDER / "forecast.csv"
+
+
+@dataclass(frozen=True)
+class Study:
+    sweep: str
+    names: dict[str, str]  # by the overrides that make the arm
+    probes: tuple[str, ...] = ()
+    forecast: str | None = None  # its part in the forecast: "fitted" or "scored"
+    has_common_rates: bool = True  # without which sensitivities do not compare
+
+    @property
+    def csv(self) -> Path:
+        return FOLDER / f"{self.sweep}.csv"
+
+    def baseline(self, name: str) -> str:
+        """The first arm of its group. A name is `group: arm`, or without groups just `arm`."""
+        return next(other for other in self.names.values() if group(other) == group(name))
+
+
+def group(name: str) -> str:
+    return name.rpartition(": ")[0]
+
+
+def member(name: str) -> str:
+    return name.rpartition(": ")[2]
+
+
+_SCHEDULES = {
+    "optim.name=adamw optim.warmup_steps=0": "no warmup",
+    "optim.name=adamw optim.warmup_steps=100": "warmup 100",
+    "optim.name=adamw optim.warmup_steps=400": "warmup 400",
+    "optim.name=radamw optim.warmup_steps=0": "RAdam",
+}
+WARMUP = Study(
+    "atlas_warmup",
+    {
+        f"model.placement={placement} {schedule}": f"{placement}: {name}"
+        for placement in ("post", "pre", "res-post")
+        for schedule, name in _SCHEDULES.items()
+    },
+    probes=("stream_rms",),
+    forecast="fitted",
+    has_common_rates=False,
+)
+_SCHEMES = {
+    "preset=pre-ln": "no gate",
+    "preset=layerscale": "LayerScale",
+    "preset=rezero optim.warmup_steps=0": "ReZero",
+    "preset=fixup optim.warmup_steps=0": "Fixup",
+    "preset=t-fixup optim.warmup_steps=0": "T-Fixup",
+    "preset=deepnorm": "DeepNorm",
+    "preset=rezero model.norm=layernorm": "ReZero, restored",
+    "preset=fixup model.norm=layernorm": "Fixup, restored",
+}
+_RATIOS = ("branch_ratio_attn", "branch_ratio_mlp")
+DEPTH_12 = Study("atlas_depth_12", _SCHEMES, probes=_RATIOS, forecast="scored")
+DEPTH = Study(
+    "atlas_depth",
+    {
+        f"model.depth={depth} {scheme}": f"depth {depth}: {name}"
+        for depth in (24, 36)
+        for scheme, name in _SCHEMES.items()
+    },
+    probes=_RATIOS,
+    has_common_rates=False,
+)
+NORMS = Study(
+    "atlas_norms",
+    {f"model.norm={name.lower()}": name for name in ("LayerNorm", "RMSNorm", "ScaleNorm", "DyT", "Derf")}
+    | {"model.norm=scalenorm model.fixnorm=true optim.warmup_steps=0": "ScaleNorm and FixNorm, no warmup"},
+    probes=("scalenorm_g", "dyt_saturation"),
+    forecast="fitted",
+)
+QK_NORM = Study(
+    "atlas_qk_norm",
+    {
+        "model.qk_norm=none": "no q/k norm",
+        "model.qk_norm=layernorm-nobias": "q/k LayerNorm",
+        "model.qk_norm=cosine": "cosine attention",
+    },
+    probes=("attn_max_logit", "attn_entropy"),
+    forecast="scored",
+)
+CONVNEXT = Study(
+    "atlas_convnext",
+    {
+        f"model.norm={norm.lower()} model.downsample_norm={switch}": norm + words
+        for norm in ("LayerNorm", "BatchNorm")
+        for switch, words in (("true", ""), ("false", ", no downsampling norms"))
+    },
+    probes=("stream_rms",),
+    forecast="scored",
+)
+DIT = Study(
+    "atlas_dit",
+    {f"model.conditioning={name.lower()}": name for name in ("adaLN-Zero", "adaLN", "cross-attention", "in-context")}
+    | {
+        "model.norm=layernorm model.zero_init=false": "LayerNorm, no zero init",
+        "model.norm=dyt model.zero_init=true": "DyT, zero init",
+        "model.norm=dyt model.zero_init=false": "DyT, no zero init",
+    },
+)
+STUDIES = {study.sweep: study for study in (WARMUP, DEPTH_12, DEPTH, NORMS, QK_NORM, CONVNEXT, DIT)}
