@@ -15,7 +15,7 @@ from normzoo.sweeps.results import read_results
 from normzoo.sweeps.trials import TrialRecord
 from normzoo.training.run_folder import RunFolder
 
-INITIAL = 2.5
+INITIAL, PRIOR = 2.5, 2.3
 
 
 def write_trials(arms):
@@ -29,6 +29,7 @@ def write_trials(arms):
             status, loss = loss if isinstance(loss, tuple) else (loss, None) if isinstance(loss, str) else ("", loss)
             summary = {"status": status or "completed", "val/loss": loss, "val/loss_init": INITIAL}
             summary |= {"val/top1": loss and 1 - loss / 10, "train/spike_score": seed}
+            summary["beats_prior"] = loss is not None and loss < PRIOR
             folder.summary.write_text(json.dumps(summary))
 
 
@@ -131,3 +132,14 @@ def test_names_stay_text(cli):
     page.feed(Path("sweep/report.html").read_text())
     assert texts >= set(names) and not tags & {"b", "script"} and "img" in tags
     assert "| \\<b\\> |" in Path("sweep/report.md").read_text()
+
+
+def test_a_rate_that_ends_behind_the_prior_is_unstable_only_if_a_lower_one_beat_it():
+    write_trials(
+        {
+            "recovering": {(0, 0.1): [1.0, 1.0], (0, 0.2): [1.5, 4.0]},
+            "slow": {(0, 0.1): [2.45, 2.45], (0, 0.2): [2.4, 2.4]},
+        }
+    )
+    curves = [arm.whole for arm in Analysis(read_results([Path("sweep")])).arms]
+    assert [(curve.largest_stable_lr, curve.is_stable_throughout) for curve in curves] == [(0.1, False), (0.2, True)]

@@ -72,6 +72,10 @@ class Point:
     def missing(self) -> int:
         return len(self.results) - len(self.losses)
 
+    @property
+    def beats_prior(self) -> bool:
+        return not any(result.has_failed or result.summary.get("beats_prior") is False for result in self.results)
+
     def difference_from(self, other: "Point") -> Estimate | None:
         """Seed by seed."""
         return estimate([loss - other.losses[seed] for seed, loss in self.losses.items() if seed in other.losses])
@@ -98,14 +102,21 @@ class Curve:
         ]
         return max(0.0, fmean(capped) - min(capped))
 
-    @property
+    def _is_unstable(self, point: Point) -> bool:
+        """A run that blew up and is still recovering ends as `completed`. Lower rates tell it from a slow start."""
+        lower = [p for p in self.points if p.warmup_steps == point.warmup_steps and p.lr < point.lr and p.loss]
+        return bool(point.failed) or (not point.beats_prior and any(p.beats_prior for p in lower))
+
+    @functools.cached_property
     def largest_stable_lr(self) -> float | None:
-        return max((point.lr for point in self.points if not point.failed and not point.missing), default=None)
+        return max(
+            (point.lr for point in self.points if not point.missing and not self._is_unstable(point)), default=None
+        )
 
     @property
     def is_stable_throughout(self) -> bool:
         """Whether the grid, or a missing trial, hides where it starts to fail."""
-        return not any(point.failed for point in self.points if point.lr > (self.largest_stable_lr or -1))
+        return not any(self._is_unstable(point) for point in self.points if point.lr > (self.largest_stable_lr or -1))
 
 
 class ArmAnalysis:

@@ -39,6 +39,7 @@ def as_row(study: Study, result: Result) -> Row:
         "seed": result.seed,
         "warmup_steps": result.warmup_steps,
         "status": result.status,
+        "beats_prior": int(bool(summary.get("beats_prior"))),
         "step": summary["step"],
         "loss": f"{result.loss:.6g}",
         "loss_init": f"{result.loss_init:.6g}",
@@ -53,6 +54,7 @@ def as_row(study: Study, result: Result) -> Row:
 def _as_result(study: Study, row: Row) -> Result:
     record = TrialRecord(study.sweep, 0, {}, {"optim.lr": float(row["lr"]), "seed": int(row["seed"])})
     summary = {"status": row["status"], "step": int(row["step"]), "seconds": float(row["seconds"])}
+    summary["beats_prior"] = row["beats_prior"] == "1"
     summary |= {f"val/{key}": float(row[key]) for key in ("loss", "loss_init", "top1") if row[key]}
     probes = {
         f"blocks/{probe}/{block}": float(text)
