@@ -1,4 +1,4 @@
-# The atlas's study 2, first part: each gate or initialisation over a range of rates, at depth 12.
+# The atlas's study 2: each gate or initialisation over a range of rates, at depth 12.
 # ReZero, Fixup and T-Fixup have no norm and no warmup, as published. The last two arms restore both, as CaiT did.
 program: normzoo
 method: grid

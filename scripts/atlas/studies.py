@@ -15,6 +15,7 @@ class Study:
     probes: tuple[str, ...] = ()
     forecast: str | None = None  # its part in the forecast: "fitted" or "scored"
     has_common_rates: bool = True  # without which sensitivities do not compare
+    shown_rate: float | None = None  # at which the table compares the arms as well
 
     @property
     def csv(self) -> Path:
@@ -60,18 +61,7 @@ _SCHEMES = {
     "preset=rezero model.norm=layernorm": "ReZero, restored",
     "preset=fixup model.norm=layernorm": "Fixup, restored",
 }
-_RATIOS = ("branch_ratio_attn", "branch_ratio_mlp")
-DEPTH_12 = Study("atlas_depth_12", _SCHEMES, probes=_RATIOS, forecast="scored")
-DEPTH = Study(
-    "atlas_depth",
-    {
-        f"model.depth={depth} {scheme}": f"depth {depth}: {name}"
-        for depth in (24, 36)
-        for scheme, name in _SCHEMES.items()
-    },
-    probes=_RATIOS,
-    has_common_rates=False,
-)
+DEPTH_12 = Study("atlas_depth_12", _SCHEMES, probes=("branch_ratio_attn", "branch_ratio_mlp"), forecast="scored")
 NORMS = Study(
     "atlas_norms",
     {f"model.norm={name.lower()}": name for name in ("LayerNorm", "RMSNorm", "ScaleNorm", "DyT", "Derf")}
@@ -87,6 +77,7 @@ QK_NORM = Study(
         "model.qk_norm=cosine": "cosine attention",
     },
     probes=("attn_max_logit", "attn_entropy"),
+    shown_rate=0.03,
     forecast="scored",
 )
 CONVNEXT = Study(
@@ -107,5 +98,6 @@ DIT = Study(
         "model.norm=dyt model.zero_init=true": "DyT, zero init",
         "model.norm=dyt model.zero_init=false": "DyT, no zero init",
     },
+    shown_rate=0.003,
 )
-STUDIES = {study.sweep: study for study in (WARMUP, DEPTH_12, DEPTH, NORMS, QK_NORM, CONVNEXT, DIT)}
+STUDIES = {study.sweep: study for study in (WARMUP, DEPTH_12, NORMS, QK_NORM, CONVNEXT, DIT)}
