@@ -12,8 +12,11 @@ from PIL import Image
 
 from normzoo.reports.figures import PROBES, heat_map_figure
 from normzoo.reports.runs import read_runs
+from normzoo.stability.forecast import RELIABILITY, bisect, has_learned, miniature
 from normzoo.stability.lr_range import read_ramp
+from normzoo.stability.short_runs import ShortRun
 from normzoo.training.run_folder import RunFolder
+from normzoo.training.schedule import Schedule
 
 
 def inspect(cli, *arguments):
@@ -43,6 +46,8 @@ def test_inspect_a_config_with_a_refused_variant_and_the_ramp(cli):
     assert "grow exponentially" in result["refused"]["norm=none"] and "Left out norm=none" in output
     assert variant["sharpness"] > 0 and variant["loss"] == pytest.approx(math.log(10), abs=0.3)
     assert 1e-4 < variant["lr_range"]["lowest_loss_at"] < variant["lr_range"]["breaks_at"] < 10
+    assert 1e-3 < variant["forecast"]["largest_stable_rate"] < variant["forecast"]["failed_at"] < 10
+    assert RELIABILITY in output
 
 
 @pytest.mark.parametrize("name", ["dit_micro_8_nz", "convnext_micro_nz", "cait_slim_patch8_32_nz", "resnet10t"])
@@ -66,6 +71,28 @@ def test_reading_a_ramp():
     assert read(2, 1.5, 3, 1, 1.4, 1.6, 9) == (4, 6)  # the spike at 3 recovered
     assert read(2, 2, 2, 3, 5, math.inf) == (None, 5)
     assert read(2, 1.5, 1) == (3, None)
+
+
+@pytest.mark.parametrize("limit", [3e-4, 5e-3, 0.1, 4])
+def test_the_forecast_brackets_a_limit_within_about_twofold(limit):
+    result = bisect(lambda rate: rate <= limit)
+    assert limit / 2.06 < result["largest_stable_rate"] <= limit < result["failed_at"] < 2.06 * limit
+
+
+def test_a_limit_outside_the_forecasts_range_is_not_given_a_number():
+    assert bisect(lambda rate: False)["largest_stable_rate"] is None
+    assert bisect(lambda rate: True)["failed_at"] is None
+
+
+def test_a_miniature_keeps_the_schedules_shape_and_share_of_warmup():
+    schedule = Schedule(steps=1000, warmup_steps=200, steps_per_epoch=10, shape="linear", peak=1e-3, floor=0)
+    assert miniature(schedule, 10, peak=8) == pytest.approx([4, 8, 8, 7, 6, 5, 4, 3, 2, 1])
+
+
+def test_a_miniature_has_learned_only_if_it_ends_below_the_prior():
+    assert has_learned(ShortRun([9, 9, 9, 9, 9, 9, 1.9, 2], prior_loss=2), steps=8)
+    assert not has_learned(ShortRun([2, 1, 1, 1, 1, 1, 1.99, 1.99], prior_loss=2), steps=8)
+    assert not has_learned(ShortRun([1, 1, 1, 1], prior_loss=2), steps=8)  # it was stopped
 
 
 class Page(HTMLParser):

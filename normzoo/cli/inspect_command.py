@@ -14,6 +14,7 @@ from ..files import user_path, write_text
 from ..models.description import text_table
 from ..reports.figures import inspection_figure
 from ..stability import inspection
+from ..stability.forecast import RELIABILITY, forecast
 from ..stability.lr_range import ramp
 from ..terminal import say
 from ..training import hardware
@@ -41,8 +42,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", type=at_least(1), default=3)
     parser.add_argument("--images", type=at_least(2), help="in the batch (default: 64, or fewer for a large model)")
     parser.add_argument("--sharpness", action=argparse.BooleanOptionalAction, help="default: where it takes seconds")
-    parser.add_argument("--lr-range", action="store_true", help="also ramp the rate from 1e-5 to 10 in a short run")
-    parser.add_argument("--lr-steps", type=at_least(20), default=200, help="the length of that run (default: 200)")
+    parser.add_argument(
+        "--lr-range",
+        action="store_true",
+        help="also ramp the rate from 1e-5 to 10, and forecast the largest stable one",
+    )
+    parser.add_argument(
+        "--lr-steps",
+        type=at_least(20),
+        default=200,
+        help="the ramp's length (default: 200); each of the forecast's four runs is two fifths of it",
+    )
     parser.add_argument("--out", help="a folder for inspect.json and inspect.png (default: a fresh one under runs/)")
 
 
@@ -74,6 +84,7 @@ def run(args: argparse.Namespace, overrides: list[str]) -> int:
         variants[label]["config"] = plan.config.stored() if has_data else {"model": plan.config.stored()["model"]}
         if args.lr_range and data is not None:
             variants[label]["lr_range"] = ramp(plan, data, args.lr_steps)
+            variants[label]["forecast"] = forecast(plan, data, 2 * args.lr_steps // 5)
 
     inputs = first.config.data.name if has_data else "noise"
     say(
@@ -85,7 +96,7 @@ def run(args: argparse.Namespace, overrides: list[str]) -> int:
     if args.sharpness is None and not is_quick:
         say("Sharpness would take a while for this model; add --sharpness.")
     if args.lr_range:
-        say("The ramp is its own warmup: use it to rank designs. A full run may break at a lower rate.")
+        say(RELIABILITY)
 
     out = user_path(args.out) if args.out else fresh_folder("inspect")
     out.mkdir(parents=True, exist_ok=True)
@@ -152,6 +163,7 @@ def _print_tables(variants: dict[str, dict[str, Any]]) -> None:
     if any("lr_range" in variant for variant in variants.values()):
         rows["ramp: lowest loss at rate"] = lambda v: v["lr_range"]["lowest_loss_at"] or "never learned"
         rows["ramp: breaks at rate"] = lambda v: v["lr_range"]["breaks_at"] or "did not break"
+        rows["forecast: largest stable rate"] = lambda v: v["forecast"]["largest_stable_rate"] or "never learned"
     table = [[name, *map(read, variants.values())] for name, read in rows.items()]
 
     depth = max(len(variant["blocks"]) for variant in variants.values())

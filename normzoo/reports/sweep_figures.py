@@ -62,7 +62,7 @@ def rate_figure(analysis: Analysis) -> Figure | None:
     figure, all_axes = create_panels(len(panels), height=3.6, width=7.5 if len(panels) == 1 else 4.2)
     for (title, curves), axes in zip(panels.items(), all_axes, strict=True):
         for name, curve in curves.items():
-            lines[name] = _draw_curve(axes, curve.points, style_of[name])
+            lines[name] = draw_curve(axes, curve.points, style_of[name])
         label_axes(axes, "learning rate", "final validation loss", may_be_log=False)
         axes.set_title(title, fontsize=10, parse_math=False)
         axes.set_xscale("log" if min(point.lr for point in points) > 0 else "linear")
@@ -75,7 +75,7 @@ def rate_figure(analysis: Analysis) -> Figure | None:
     return figure
 
 
-def _draw_curve(axes: Axes, points: Sequence[Point], style: dict[str, Any]) -> Any:
+def draw_curve(axes: Axes, points: Sequence[Point], style: dict[str, Any]) -> Any:
     """The mean as a line, and each seed as a dot, or as a cross if it failed."""
     means = [point.mean if point.loss else math.nan for point in points]
     (line,) = axes.plot([point.lr for point in points], means, **style)

@@ -28,19 +28,19 @@ def _number(value: float | None, spec: str = "g") -> str:
     return "" if value is None else format(value, spec)
 
 
-def _interval(value: Estimate | None, spec: str = "#.4g") -> str:
+def format_interval(value: Estimate | None, spec: str = "#.4g") -> str:
     if value is None:
         return ""
     return format(value.mean, spec) + ("" if value.margin is None else f" ± {value.margin:#.2g}")
 
 
-def _percent(value: Estimate | None) -> str:
+def format_percent(value: Estimate | None) -> str:
     return (
         "" if value is None else f"{value.mean:.1%}" + ("" if value.margin is None else f" ± {100 * value.margin:.1f}")
     )
 
 
-def _stable_rate(curve: Curve) -> str:
+def format_stable_rate(curve: Curve) -> str:
     if curve.largest_stable_lr is None:
         return "" if curve.is_stable_throughout else "none"
     return f"{'≥ ' if curve.is_stable_throughout else ''}{curve.largest_stable_lr:g}"
@@ -54,7 +54,7 @@ def _comparison(analysis: Analysis, arm: ArmAnalysis, point: Point | None = None
     difference = analysis.difference(arm, point)
     is_baseline = analysis.baseline_of(arm) is arm and len(analysis.arms) > 1
     return {
-        "Δ from baseline": _interval(difference, "+#.3g"),
+        "Δ from baseline": format_interval(difference, "+#.3g"),
         "verdict": "baseline" if is_baseline else verdict(difference) or "",
     }
 
@@ -63,13 +63,13 @@ def arm_table(analysis: Analysis) -> Table:
     rows = [
         {
             _arm_title(analysis): arm.name,
-            "best loss": _interval(arm.best.loss) if arm.best else "missing",
+            "best loss": format_interval(arm.best.loss) if arm.best else "missing",
             **_comparison(analysis, arm),
-            "accuracy": _percent(arm.best.top1 if arm.best else None),
+            "accuracy": format_percent(arm.best.top1 if arm.best else None),
             "at rate": _number(arm.best.lr if arm.best else None),
             "at warmup": str(arm.best.warmup_steps) if arm.best and len(arm.curves) > 1 else "",
             "LR sensitivity": _number(arm.lr_sensitivity, "#.3g"),
-            "largest stable rate": _stable_rate(arm.whole),
+            "largest stable rate": format_stable_rate(arm.whole),
             "shortest warmup": _number(arm.shortest_warmup, "d"),
             "failed": f"{arm.failed}/{arm.scored}",
             "missing": str(len(arm.results) - arm.scored or ""),
@@ -86,10 +86,10 @@ def detail_tables(analysis: Analysis) -> list[Table]:
         {
             title: arm.name,
             "warmup": str(warmup),
-            "best loss": _interval(curve.best.loss) if curve.best else "missing",
+            "best loss": format_interval(curve.best.loss) if curve.best else "missing",
             "at rate": _number(curve.best.lr if curve.best else None),
             "LR sensitivity": _number(curve.lr_sensitivity, "#.3g"),
-            "largest stable rate": _stable_rate(curve),
+            "largest stable rate": format_stable_rate(curve),
         }
         for arm in analysis.arms
         for warmup, curve in arm.curves.items()
@@ -100,8 +100,8 @@ def detail_tables(analysis: Analysis) -> list[Table]:
             title: arm.name,
             "warmup": str(point.warmup_steps),
             "rate": _number(point.lr),
-            "loss": _interval(point.loss) or "missing",
-            "accuracy": _percent(point.top1),
+            "loss": format_interval(point.loss) or "missing",
+            "accuracy": format_percent(point.top1),
             "failed": f"{point.failed}/{len(point.losses)}",
             "missing": str(point.missing or ""),
             "spikes, %": _number(mean_spike_score(point.results), ".2f"),

@@ -4,38 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from ..data.batches import TrainBatches
 from ..data.dataset import Data
-from ..tasks import create_task
-from ..terminal import with_progress
-from ..training import hardware
-from ..training.launcher import create_accelerator
-from ..training.learner import Learner
-from ..training.model import create_trainable_model
 from ..training.resolve import Plan
+from .short_runs import train_briefly
 
 LOWEST_RATE, HIGHEST_RATE = 1e-5, 10.0
 _SMOOTHING = 0.05  # the share of the ramp that each loss is averaged over
 _LEAST_FALL = 0.02  # of the first loss; less is not learning
-_HOPELESS = 100  # times the first loss
 
 
 def ramp(plan: Plan, data: Data, steps: int) -> dict[str, Any]:
-    """With the config's own optimiser, clipping, batch and augmentation, but without its schedule."""
-    config = plan.config.updated("train", compile=False, ema=None)
-    accelerator = create_accelerator(config.train)
-    model = create_trainable_model(config, plan.source, plan.inputs, data.classes)
-    task, size = create_task(config, plan.inputs, model), config.train.batch_size
-    batches = TrainBatches(data.train, plan.inputs, config.augment, config.seed, size, slice(0, size))
-    learner = Learner(model, task, config, accelerator, batches)
-    workers = hardware.choose_workers(config.data.workers, data.is_streamed)
-    rates, losses = np.geomspace(LOWEST_RATE, HIGHEST_RATE, steps).tolist(), []
-    loaded = with_progress(batches.load(range(1, steps + 1), workers, accelerator.device), "Ramping the rate", steps)
-    for step, batch in enumerate(loaded, 1):
-        update = learner.update(step, task.examples(batch, batches.draws(step)), rates[step - 1])
-        losses.append(update.loss if update.is_finite else np.inf)
-        if losses[-1] > _HOPELESS * losses[0] or not update.is_finite:
-            break
+    rates = np.geomspace(LOWEST_RATE, HIGHEST_RATE, steps).tolist()
+    losses = train_briefly(plan, data, rates, "Ramping the rate").losses
     return read_ramp(rates[: len(losses)], losses, window=max(1, round(_SMOOTHING * steps)))
 
 

@@ -1,0 +1,52 @@
+"""Forecasts the largest stable rate, by bisection over miniatures of the run."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from statistics import fmean
+from typing import Any
+
+from ..data.dataset import Data
+from ..training.resolve import Plan
+from ..training.schedule import Schedule, create_schedule
+from .outcome import MARGIN
+from .short_runs import ShortRun, train_briefly
+
+LOWEST_RATE, HIGHEST_RATE = 1e-4, 10.0
+RUNS = 4  # which leaves an interval of a factor of 2
+RELIABILITY = (
+    "The forecast is of one seed. On small models and runs of 300 steps, its rank correlation with a sweep's largest "
+    "stable rate was 0.91, and it was within 2× for 9 of 14 designs (docs/atlas.md). It is untested on longer runs. "
+    "The best rate can be 100 times lower."
+)
+
+
+def forecast(plan: Plan, data: Data, steps: int) -> dict[str, Any]:
+    schedule = create_schedule(plan.config, len(data.train))
+
+    def trains_at(rate: float) -> bool:
+        rates = miniature(schedule, steps, rate)
+        return has_learned(train_briefly(plan, data, rates, f"Trying rate {rate:.2g}"), steps)
+
+    return bisect(trains_at) | {"steps": steps}
+
+
+def miniature(schedule: Schedule, steps: int, peak: float) -> list[float]:
+    """The rates of a schedule of the same shape, with the same share of warmup."""
+    warmup_steps = math.ceil(schedule.warmup_steps * steps / schedule.steps)
+    small = dataclasses.replace(
+        schedule, steps=steps, warmup_steps=warmup_steps, peak=peak, floor=min(schedule.floor, peak)
+    )
+    return [small.lr(step) for step in range(1, steps + 1)]
+
+
+def has_learned(run: ShortRun, steps: int) -> bool:
+    return len(run.losses) == steps and fmean(run.losses[-(steps // 4) :]) < (1 - MARGIN) * run.prior_loss
+
+
+def bisect(trains_at: Callable[[float], bool]) -> dict[str, Any]:
+    trained, failed = None, None
+    for _ in range(RUNS):
+        rate = math.sqrt((trained or LOWEST_RATE) * (failed or HIGHEST_RATE))
+        trained, failed = (rate, failed) if trains_at(rate) else (trained, rate)
+    return {"largest_stable_rate": trained, "failed_at": failed}

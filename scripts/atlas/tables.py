@@ -1,0 +1,71 @@
+"""The tables of docs/atlas.md."""
+
+import re
+from collections.abc import Sequence
+from statistics import median
+
+from reliability import read_cases, score
+from studies import STUDIES, Study
+from trial_files import read_arms
+
+from normzoo.reports.sweep_tables import Table, format_interval, format_percent, format_stable_rate
+from normzoo.sweeps.analysis import verdict
+
+
+def markdown(rows: Sequence[dict[str, str]]) -> str:
+    table = Table("", list(rows))
+    header, *lines = (f"| {' | '.join(row)} |" for row in [table.header, *table.cells])
+    return "\n".join([header, "|---" * len(table.header) + "|", *lines])
+
+
+def arm_table(study: Study) -> str:
+    arms, rows = read_arms(study), []
+    for name, arm in arms.items():
+        baseline = arms[study.baseline(name)]
+        assert arm.best and baseline.best
+        difference = None if arm is baseline else arm.best.difference_from(baseline.best)
+        compared = format_interval(difference, "+#.2g")
+        shown = [point for point in arm.whole.points if point.lr == study.shown_rate]
+        rows.append(
+            {
+                "Arm": name,
+                "Best loss": format_interval(arm.best.loss),
+                "Δ": f"**{compared}**" if verdict(difference) in ("better", "worse") else compared,
+                "Accuracy": format_percent(arm.best.top1),
+                "At rate": f"{arm.best.lr:g}" + {None: "", "lowest": " ↓", "highest": " ↑"}[arm.edge],
+                **{f"Loss at {point.lr:g}": format_interval(point.loss) for point in shown},
+                "Largest stable rate": format_stable_rate(arm.whole),
+                "LR sensitivity": f"{arm.lr_sensitivity:#.2g}" if study.has_common_rates else "",
+            }
+        )
+    return markdown(rows)
+
+
+def forecast_table() -> str:
+    rows = []
+    for part in ("fitted", "scored"):
+        cases = read_cases(part)
+        for prediction, title in (("forecast", "the forecast"), ("breaks_at", "the ramp's break")):
+            result = score(cases, prediction)
+            rows.append(
+                {
+                    "Arms": f"{result.arms} {part}",
+                    "Prediction": title,
+                    "Rank correlation": f"{result.rank_correlation:.2f}",
+                    "Within 2×": str(result.within_twofold),
+                    "Higher": str(result.too_high),
+                    "Lower": str(result.arms - result.within_twofold - result.too_high),
+                    "Cost, median": f"{median(case.cost for case in cases):.0%}" * (prediction == "forecast"),
+                }
+            )
+    return markdown(rows)
+
+
+def with_current_tables(page: str) -> str:
+    """A table follows a comment that names its sweep, or `forecast`."""
+
+    def current(match: re.Match[str]) -> str:
+        table = forecast_table() if match[1] == "forecast" else arm_table(STUDIES[match[1]])
+        return f"<!-- table: {match[1]} -->\n\n{table}\n"
+
+    return re.sub(r"<!-- table: (\w+) -->\n\n(?:\|.*\n)+", current, page)
