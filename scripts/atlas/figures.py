@@ -123,7 +123,9 @@ def _dit() -> Figure:
     arms = read_arms(DIT)
     figure, (detail,) = _with_loss_panel(arms, 2)
     _loss_by_rate(detail, _styled(arms))
-    detail.set(xlim=(2.5e-3, 3.6e-2), ylim=(0.07, 0.095), ylabel="held-out loss, in detail")
+    detail.set(xlim=(2.5e-3, 3.1e-2), ylim=(0.07, 0.095), ylabel="held-out loss, in detail")
+    detail.tick_params(axis="x", which="minor", labelbottom=False)
+    detail.set_xticks([0.003, 0.01, 0.03], ["0.003", "0.01", "0.03"])
     return figure
 
 
