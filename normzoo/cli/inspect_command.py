@@ -143,6 +143,11 @@ def _plan_variants(
     return plans, refused, has_data
 
 
+def _forecast_cell(result: dict[str, Any]) -> str:
+    rate = result["largest_stable_rate"]
+    return "never learned" if rate is None else f"{'' if result['failed_at'] else '≥ '}{rate:.2g}"
+
+
 def _print_tables(variants: dict[str, dict[str, Any]]) -> None:
     for label, variant in variants.items():
         parts = [
@@ -163,7 +168,7 @@ def _print_tables(variants: dict[str, dict[str, Any]]) -> None:
     if any("lr_range" in variant for variant in variants.values()):
         rows["ramp: lowest loss at rate"] = lambda v: v["lr_range"]["lowest_loss_at"] or "never learned"
         rows["ramp: breaks at rate"] = lambda v: v["lr_range"]["breaks_at"] or "did not break"
-        rows["forecast: largest stable rate"] = lambda v: v["forecast"]["largest_stable_rate"] or "never learned"
+        rows["forecast: largest stable rate"] = lambda v: _forecast_cell(v["forecast"])
     table = [[name, *map(read, variants.values())] for name, read in rows.items()]
 
     depth = max(len(variant["blocks"]) for variant in variants.values())
