@@ -71,8 +71,7 @@ def _escaped(text: str) -> str:
 
 def _markdown(title: str, summary: Table, warnings: list[str], details: list[Table]) -> str:
     def table(content: Table) -> str:
-        header, *rows = (f"| {' | '.join(map(_escaped, row))} |" for row in [content.header, *content.cells])
-        return "\n".join([f"## {content.title}", "", header, "|---" * len(content.header) + "|", *rows])
+        return f"## {content.title}\n\n{content.markdown(_escaped)}"
 
     listed = "\n".join(f"- {_escaped(note)}" for note in [METHOD, *warnings])
     return "\n\n".join([f"# {_escaped(title)}", table(summary), listed, *map(table, details)]) + "\n"

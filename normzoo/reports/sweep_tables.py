@@ -1,5 +1,6 @@
 """A sweep's answer as tables and notes, for people."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..sweeps.analysis import Analysis, ArmAnalysis, Curve, Estimate, Point, mean_spike_score, verdict
@@ -22,6 +23,10 @@ class Table:
     def cells(self) -> list[list[str]]:
         header = self.header
         return [[row[name] or "-" for name in header] for row in self.rows]
+
+    def markdown(self, escape: Callable[[str], str] = str) -> str:
+        header, *rows = (f"| {' | '.join(map(escape, row))} |" for row in [self.header, *self.cells])
+        return "\n".join([header, "|---" * len(self.header) + "|", *rows])
 
 
 def _number(value: float | None, spec: str = "g") -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..data.dataset import Data
 from ..training.resolve import Plan
-from ..training.schedule import Schedule, create_schedule
+from ..training.schedule import Schedule
 from .outcome import MARGIN
 from .short_runs import ShortRun, train_briefly
 
@@ -23,7 +23,7 @@ RELIABILITY = (
 
 
 def forecast(plan: Plan, data: Data, steps: int) -> dict[str, Any]:
-    schedule = create_schedule(plan.config, len(data.train))
+    schedule = plan.schedule(len(data.train))
 
     def trains_at(rate: float) -> bool:
         rates = miniature(schedule, steps, rate)

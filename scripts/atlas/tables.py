@@ -1,7 +1,6 @@
 """The tables of docs/atlas.md."""
 
 import re
-from collections.abc import Sequence
 from statistics import median
 
 from reliability import read_cases, score
@@ -10,12 +9,6 @@ from trial_files import read_arms
 
 from normzoo.reports.sweep_tables import Table, format_interval, format_percent, format_stable_rate
 from normzoo.sweeps.analysis import verdict
-
-
-def markdown(rows: Sequence[dict[str, str]]) -> str:
-    table = Table("", list(rows))
-    header, *lines = (f"| {' | '.join(row)} |" for row in [table.header, *table.cells])
-    return "\n".join([header, "|---" * len(table.header) + "|", *lines])
 
 
 def arm_table(study: Study) -> str:
@@ -38,7 +31,7 @@ def arm_table(study: Study) -> str:
                 "LR sensitivity": f"{arm.lr_sensitivity:#.2g}" if study.has_common_rates else "",
             }
         )
-    return markdown(rows)
+    return Table("", rows).markdown()
 
 
 def forecast_table() -> str:
@@ -58,7 +51,7 @@ def forecast_table() -> str:
                     "Cost, median": f"{median(case.cost for case in cases):.0%}" * (prediction == "forecast"),
                 }
             )
-    return markdown(rows)
+    return Table("", rows).markdown()
 
 
 def with_current_tables(page: str) -> str:
