@@ -143,3 +143,10 @@ def test_a_rate_that_ends_behind_the_prior_is_unstable_only_if_a_lower_one_beat_
     )
     curves = [arm.whole for arm in Analysis(read_results([Path("sweep")])).arms]
     assert [(curve.largest_stable_lr, curve.is_stable_throughout) for curve in curves] == [(0.1, False), (0.2, True)]
+
+
+@pytest.mark.parametrize("middle, is_noted", [(1.5, False), (4.0, True), ("diverged", True)])
+def test_the_report_notes_an_unstable_rate_below_the_largest_stable_one(cli, middle, is_noted):
+    write_trials({"uneven": {(0, 0.1): [1.0, 1.0], (0, 0.2): [1.5, middle], (0, 0.4): [2.0, 2.0]}})
+    cli("report", "sweep")
+    assert ("A rate below the largest stable one failed" in Path("sweep/report.md").read_text()) == is_noted

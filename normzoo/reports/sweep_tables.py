@@ -177,8 +177,4 @@ def notes(analysis: Analysis) -> list[str]:
 
 
 def _fails_below_stable(arm: ArmAnalysis) -> bool:
-    return any(
-        point.failed and point.lr < (curve.largest_stable_lr or 0)
-        for curve in arm.curves.values()
-        for point in curve.points
-    )
+    return any(curve.fails_below_stable for curve in arm.curves.values())

@@ -118,6 +118,10 @@ class Curve:
         """Whether the grid, or a missing trial, hides where it starts to fail."""
         return not any(self._is_unstable(point) for point in self.points if point.lr > (self.largest_stable_lr or -1))
 
+    @property
+    def fails_below_stable(self) -> bool:
+        return any(self._is_unstable(point) for point in self.points if point.lr < (self.largest_stable_lr or 0))
+
 
 class ArmAnalysis:
     def __init__(self, arm: Arm) -> None:
