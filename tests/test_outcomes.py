@@ -63,6 +63,15 @@ def test_a_blow_up_stops_at_once_and_can_be_replayed(task, train, cli, monkeypat
     assert "optim.lr" in cli("train", "--config=run/config.yaml", checkpoint, "--optim.lr=1", code=2)
 
 
+def test_without_a_good_checkpoint_the_replay_starts_from_the_beginning(train, cli, monkeypatch):
+    with_rates(monkeypatch, lambda step: {20: 1.0, 30: 1e9}.get(step, 1e-12 * (step > 20)))
+    summary, output = train("classification", "--model.norm=none", "--train.steps=200")
+    assert summary["step"] > 30 and losses()[25] > 3 * losses()[0] and "not finite" in output
+    assert summary["post_mortem"]["last_good_checkpoint"] is None
+    cli(*shlex.split(output.partition("every step probed: normzoo ")[2]), "--out=again")
+    assert all("monitor/stream_rms" in line for line in read_metrics("again")[:30])
+
+
 @each_task
 def test_an_explosion_without_a_nan(task, train, monkeypatch):
     with_rates(monkeypatch, lambda step: {"classification": 30, "diffusion": 0.5}[task] if step == 1 else 1e-12)

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace, overrides: list[str]) -> int:
         train_images = plan.expected_train_images()
         print((plan if train_images is None else plan.for_data(train_images)).config.to_yaml(), end="")
         return 0
-    return _exit_code(train(plan, Path(args.config).stem, args.resume, replay))
+    return _exit_code(train(plan, "replay" if replay else Path(args.config).stem, args.resume, replay))
 
 
 def _exit_code(summary: dict[str, Any]) -> int:

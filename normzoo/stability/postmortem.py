@@ -94,7 +94,7 @@ def loss_jump(
     """Blames the first block whose stream has doubled since the probe before."""
     sizes = by_block(metrics, "stream_rms")
     grown = [index for index, size in sizes.items() if size > 2 * earlier_sizes.get(index, math.inf)]
-    meaning = "the loss jumped" + (", and the stream had doubled from here on" if grown else "")
+    meaning = "the loss jumped" + (", and this is the first block whose output had doubled" if grown else "")
     remedies = (_RATE, "optim.clip_grad=1", "optim.betas=[0.9,0.95]")
     return _finding(step, block_names[grown[0]] if grown else "the output", "train/loss", loss, meaning, remedies)
 

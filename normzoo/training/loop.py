@@ -175,7 +175,7 @@ class Loop:
 
     def _checkpoint(self, before_failure: bool = False) -> None:
         state, is_good = self.learner.state(), self.watch.history.is_healthy
-        if before_failure:  # its weights may be past saving, so it counts only if there is no better
+        if before_failure and is_good:  # its weights may be past saving, so it counts only if there is no better
             names = [name for name, _ in self.plain_model.named_parameters()]
             is_good = self._last_good_step is None and all(state["model"][name].isfinite().all() for name in names)
         if is_good:
