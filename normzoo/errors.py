@@ -21,6 +21,6 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise UserError(
-            f"{purpose} needs {error.name}, which is not installed. Run `pip install {module.split('.')[0]}`, "
-            f"or `pip install '.[{extra}]'` in normzoo's checkout."
+            f"{purpose} needs {error.name}, which is not installed. Run `pip install {module.split('.')[0]}`; "
+            f"it is normzoo's `{extra}` extra."
         ) from None
