@@ -10,7 +10,7 @@ import timm
 from helpers import ROOT, read_metrics, train_arguments
 from PIL import Image
 
-from normzoo.reports.figures import PROBES, heat_map_figure
+from normzoo.reports.figures import PROBES, heat_map_figure, inspection_figure
 from normzoo.reports.runs import read_runs
 from normzoo.stability.forecast import RELIABILITY, bisect, has_learned, miniature
 from normzoo.stability.lr_range import read_ramp
@@ -64,13 +64,22 @@ def test_inspect_refusals(cli):
 
 
 def test_reading_a_ramp():
-    def read(*losses):
-        result = read_ramp(list(range(1, len(losses) + 1)), list(losses), window=1)
+    def read(*losses, prior=2):
+        result = read_ramp(list(range(1, len(losses) + 1)), list(losses), window=1, prior_loss=prior)
         return result["lowest_loss_at"], result["breaks_at"]
 
     assert read(2, 1.5, 3, 1, 1.4, 1.6, 9) == (4, 6)  # the spike at 3 recovered
     assert read(2, 2, 2, 3, 5, math.inf) == (None, 5)
     assert read(2, 1.5, 1) == (3, None)
+    assert read(4, 2.5, 1, 2, 2, 2, 9) == (3, 4)  # back at guessing, though still far below its start
+    assert read(1, 0.5, 0.2, 0.5, 0.9, prior=0.17) == (3, 5)  # too slow to reach the prior
+
+
+def test_a_level_stream_is_not_drawn_as_its_rounding_errors(cli):
+    result, _ = inspect(cli, "vit_slim_patch8_32_nz", "--model.placement=post", "--seeds=1", "--no-sharpness")
+    (stream,) = [axes for axes in inspection_figure(result["variants"]).axes if axes.get_ylabel() == "stream RMS"]
+    low, high = stream.get_ylim()
+    assert low < 0.999 and high > 1.001
 
 
 @pytest.mark.parametrize("limit", [3e-4, 5e-3, 0.1, 4])

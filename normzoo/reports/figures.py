@@ -111,6 +111,9 @@ def inspection_figure(variants: Mapping[str, dict[str, Any]]) -> Figure:
             axes.plot(blocks, values["median"], marker="o", markersize=3, **style)
             axes.fill_between(blocks, values["min"], values["max"], color=style["color"], alpha=0.2, linewidth=0)
         label_axes(axes, "block", PROBES[probe])
+        low, high = axes.get_ylim()
+        if high - low < 0.01 * high:  # a level line, whose rounding errors would fill the panel
+            axes.set_ylim(0.95 * low, 1.05 * high)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if "lr_range" in first:
         axes, ramps = panels[-1], [variant["lr_range"] for variant in variants.values()]

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..data.dataset import Data
 from ..training.resolve import Plan
+from .outcome import MARGIN
 from .short_runs import train_briefly
 
 LOWEST_RATE, HIGHEST_RATE = 1e-5, 10.0
@@ -15,11 +16,11 @@ _LEAST_FALL = 0.02  # of the first loss; less is not learning
 
 def ramp(plan: Plan, data: Data, steps: int) -> dict[str, Any]:
     rates = np.geomspace(LOWEST_RATE, HIGHEST_RATE, steps).tolist()
-    losses = train_briefly(plan, data, rates, "Ramping the rate").losses
-    return read_ramp(rates[: len(losses)], losses, window=max(1, round(_SMOOTHING * steps)))
+    losses, prior_loss = train_briefly(plan, data, rates, "Ramping the rate")
+    return read_ramp(rates[: len(losses)], losses, max(1, round(_SMOOTHING * steps)), prior_loss)
 
 
-def read_ramp(rates: list[float], losses: list[float], window: int) -> dict[str, Any]:
+def read_ramp(rates: list[float], losses: list[float], window: int, prior_loss: float) -> dict[str, Any]:
     """`breaks_at` is the rate from which the loss has given back half of its fall, for good.
 
     A run that never learned breaks where its loss has doubled for good.
@@ -28,7 +29,9 @@ def read_ramp(rates: list[float], losses: list[float], window: int) -> dict[str,
     first = smoothed[min(window, len(smoothed)) - 1]
     lowest = int(np.argmin(smoothed[window - 1 :])) + window - 1 if len(smoothed) >= window else 0
     learned = bool(smoothed[lowest] < (1 - _LEAST_FALL) * first)
-    limit = (first + smoothed[lowest]) / 2 if learned else 2 * losses[0]
+    # From a start far above the prior, a collapse to guessing would give back less than half.
+    top = min(first, prior_loss) if smoothed[lowest] < (1 - MARGIN) * prior_loss else first
+    limit = (top + smoothed[lowest]) / 2 if learned else 2 * losses[0]
     last_good = max(np.flatnonzero(np.isfinite(smoothed) & (smoothed <= limit)), default=-1)
     return {
         "lowest_loss_at": rates[lowest] if learned else None,
