@@ -45,6 +45,14 @@ def test_a_published_interval_is_students():
     assert f"| RMSNorm | {statistics.fmean(losses):.3f} ± {(high - low) / 2:.2g} |" in PAGE
 
 
+def test_a_limit_above_a_failure_is_marked(script):
+    arm = "preset=pre-ln model.init=xavier"
+    failed_at = {float(r["lr"]) for r in rows("atlas_depth_12") if r["arm"] == arm and r["status"] != "completed"}
+    assert failed_at == {0.1}
+    lines = script("tables").arm_table(script("studies").DEPTH_12).splitlines()
+    assert [line.split(" | ")[0] for line in lines if "†" in line] == ["| no gate, Xavier"]
+
+
 def test_each_figure_is_drawn_from_data_and_is_on_the_page(script):
     for name, draw in script("figures").FIGURES.items():
         assert all(any(len(line.get_xdata()) > 1 for line in axes.lines) for axes in draw().axes)

@@ -1,5 +1,6 @@
 # The atlas's study 2: each gate or initialisation over a range of rates, at depth 12.
-# ReZero, Fixup and T-Fixup have no norm and no warmup, as published. The last two arms restore both, as CaiT did.
+# ReZero, Fixup and T-Fixup have no norm and no warmup, as published. Two arms restore both, as CaiT did.
+# The last has the weights that T-Fixup and DeepNorm start from, and nothing else of theirs.
 program: normzoo
 method: grid
 metric: {name: objective, goal: minimize}
@@ -25,5 +26,6 @@ parameters:
       - {preset: deepnorm}
       - {preset: rezero, model.norm: layernorm}
       - {preset: fixup, model.norm: layernorm}
+      - {preset: pre-ln, model.init: xavier}
   optim.lr: {values: [1.0e-3, 3.0e-3, 1.0e-2, 3.0e-2, 1.0e-1, 3.0e-1]}
   seed: {values: [0, 1, 2]}

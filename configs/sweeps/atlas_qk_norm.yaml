@@ -14,5 +14,5 @@ command:
   - ${args}
 parameters:
   model.qk_norm: {values: [none, layernorm-nobias, cosine]}
-  optim.lr: {values: [3.0e-3, 1.0e-2, 3.0e-2, 1.0e-1, 3.0e-1, 1.0e+0]}
+  optim.lr: {values: [3.0e-4, 1.0e-3, 3.0e-3, 1.0e-2, 3.0e-2, 1.0e-1, 3.0e-1, 1.0e+0]}
   seed: {values: [0, 1, 2]}

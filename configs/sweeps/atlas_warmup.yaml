@@ -16,12 +16,16 @@ command:
 parameters:
   arm:
     values:
+      - {model.placement: post, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 1.0e-3}
       - {model.placement: post, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 2.0e-3}
       - {model.placement: post, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 4.0e-3}
       - {model.placement: post, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 8.0e-3}
+      - {model.placement: post, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 1.6e-2}
+      - {model.placement: post, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 1.0e-3}
       - {model.placement: post, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 2.0e-3}
       - {model.placement: post, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 4.0e-3}
       - {model.placement: post, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 8.0e-3}
+      - {model.placement: post, optim.name: adamw, optim.warmup_steps: 400, optim.lr: 1.0e-3}
       - {model.placement: post, optim.name: adamw, optim.warmup_steps: 400, optim.lr: 2.0e-3}
       - {model.placement: post, optim.name: adamw, optim.warmup_steps: 400, optim.lr: 4.0e-3}
       - {model.placement: post, optim.name: adamw, optim.warmup_steps: 400, optim.lr: 8.0e-3}
@@ -30,20 +34,67 @@ parameters:
       - {model.placement: post, optim.name: radamw, optim.warmup_steps: 0, optim.lr: 1.6e-2}
       - {model.placement: post, optim.name: radamw, optim.warmup_steps: 0, optim.lr: 3.2e-2}
       - {model.placement: post, optim.name: radamw, optim.warmup_steps: 0, optim.lr: 6.4e-2}
+      - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 5.0e-4}
+      - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 1.0e-3}
       - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 2.0e-3}
       - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 8.0e-3}
       - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 1.28e-1}
       - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 2.56e-1}
+      - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 5.12e-1}
+      - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 1.0e-3}
       - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 2.0e-3}
       - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 8.0e-3}
       - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 1.28e-1}
       - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 2.56e-1}
+      - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 400, optim.lr: 1.0e-3}
+      - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 400, optim.lr: 2.0e-3}
+      - {model.placement: pre, optim.name: adamw, optim.warmup_steps: 400, optim.lr: 8.0e-3}
       - {model.placement: res-post, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 1.25e-4}
       - {model.placement: res-post, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 5.0e-4}
       - {model.placement: res-post, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 2.0e-3}
       - {model.placement: res-post, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 5.12e-1}
+      - {model.placement: res-post, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 1.024e+0}
       - {model.placement: res-post, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 1.25e-4}
       - {model.placement: res-post, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 5.0e-4}
       - {model.placement: res-post, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 2.0e-3}
       - {model.placement: res-post, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 5.12e-1}
+      - {model.placement: res-post, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 1.024e+0}
+      - {model.placement: res-post, model.after_norm_init: 0, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 1.0e-3}
+      - {model.placement: res-post, model.after_norm_init: 0, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 2.0e-3}
+      - {model.placement: res-post, model.after_norm_init: 0, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 8.0e-3}
+      - {model.placement: res-post, model.after_norm_init: 0, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 1.0e-3}
+      - {model.placement: res-post, model.after_norm_init: 0, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 2.0e-3}
+      - {model.placement: res-post, model.after_norm_init: 0, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 8.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 2.5e-4}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 5.0e-4}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 1.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 2.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 4.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 5.0e-4}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 1.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 2.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 4.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 8.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 400, optim.lr: 5.0e-4}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 400, optim.lr: 1.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 400, optim.lr: 2.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 400, optim.lr: 4.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: adamw, optim.warmup_steps: 400, optim.lr: 8.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: radamw, optim.warmup_steps: 0, optim.lr: 2.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: radamw, optim.warmup_steps: 0, optim.lr: 4.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: radamw, optim.warmup_steps: 0, optim.lr: 8.0e-3}
+      - {model.placement: post, model.init: xavier, optim.name: radamw, optim.warmup_steps: 0, optim.lr: 1.6e-2}
+      - {model.placement: post, model.init: xavier, optim.name: radamw, optim.warmup_steps: 0, optim.lr: 3.2e-2}
+      - {model.placement: pre, model.init: xavier, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 1.0e-3}
+      - {model.placement: pre, model.init: xavier, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 2.0e-3}
+      - {model.placement: pre, model.init: xavier, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 8.0e-3}
+      - {model.placement: pre, model.init: xavier, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 3.2e-2}
+      - {model.placement: pre, model.init: xavier, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 1.28e-1}
+      - {model.placement: pre, model.init: xavier, optim.name: adamw, optim.warmup_steps: 0, optim.lr: 2.56e-1}
+      - {model.placement: pre, model.init: xavier, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 1.0e-3}
+      - {model.placement: pre, model.init: xavier, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 2.0e-3}
+      - {model.placement: pre, model.init: xavier, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 8.0e-3}
+      - {model.placement: pre, model.init: xavier, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 3.2e-2}
+      - {model.placement: pre, model.init: xavier, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 1.28e-1}
+      - {model.placement: pre, model.init: xavier, optim.name: adamw, optim.warmup_steps: 100, optim.lr: 2.56e-1}
   seed: {values: [0, 1, 2]}

@@ -16,9 +16,9 @@ LOWEST_RATE, HIGHEST_RATE = 1e-4, 10.0
 RUNS = 4  # which leaves an interval of a factor of 2
 RELIABILITY = (
     "The forecast is of one seed, and can put two designs in the wrong order: confirm it with a sweep. "
-    "On small models and runs of 300 steps, its rank correlation with a sweep's largest "
-    "stable rate was 0.91, and it was within 2× for 9 of 14 designs (docs/atlas.md). It is untested on longer runs. "
-    "The best rate can be 100 times lower."
+    "On small models and runs of 300 steps, its rank correlation with a sweep's largest stable rate was 0.81, "
+    "and it was within 2× for 13 of 32 designs (docs/atlas.md). It was mostly too high at depths 24 and 36, "
+    "and is untested on long runs. The best rate can be 100 times lower."
 )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,24 +10,39 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from reliability import read_cases
-from studies import CONVNEXT, DEPTH_12, DIT, NORMS, QK_NORM, WARMUP, group, member
+from studies import CONVNEXT, DEEPER, DEPTH_12, DIT, NORMS, QK_NORM, WARMUP, group, member
 from trial_files import read_arms
 
 from normzoo.reports.drawing import add_legend, create_panels, label_axes, styles
 from normzoo.reports.figures import PROBES
 from normzoo.reports.sweep_figures import draw_curve, medians_by_depth
 from normzoo.stability.monitor import by_block
-from normzoo.sweeps.analysis import ArmAnalysis
+from normzoo.sweeps.analysis import ArmAnalysis, Point
 
 Arms = Mapping[str, ArmAnalysis]
+_WIDEST_STEP = 4.1  # between two rates that a line joins
 
 
 def _styled(arms: Arms) -> list[tuple[ArmAnalysis, dict[str, Any]]]:
     return list(zip(arms.values(), styles(), strict=False))
 
 
+def _members(arms: Arms, of_group: str) -> Arms:
+    return {member(name): arm for name, arm in arms.items() if group(name) == of_group}
+
+
+def _between_gaps(points: list[Point]) -> list[list[Point]]:
+    """So that no line crosses rates that were not tried."""
+    gaps = [index for index in range(1, len(points)) if points[index].lr > _WIDEST_STEP * points[index - 1].lr]
+    return [points[start:end] for start, end in pairwise([0, *gaps, len(points)])]
+
+
 def _loss_by_rate(axes: Axes, arms: list[tuple[ArmAnalysis, dict[str, Any]]]) -> list[Any]:
-    lines = [draw_curve(axes, arm.whole.points, style) for arm, style in arms]
+    lines = []
+    for arm, style in arms:
+        for points in _between_gaps(arm.whole.points):
+            line = draw_curve(axes, points, style)
+        lines.append(line)
     label_axes(axes, "learning rate", "held-out loss", may_be_log=False)
     axes.set_xscale("log")
     return lines
@@ -65,32 +81,43 @@ def _with_loss_panel(arms: Arms, panels: int) -> tuple[Figure, list[Axes]]:
 
 
 def _warmup() -> Figure:
+    """A column for each placement: its default initialisation, another, and the stream under both."""
     arms = read_arms(WARMUP)
     schedules = dict(zip(dict.fromkeys(member(name) for name in arms), styles(), strict=False))
-    placements = list(dict.fromkeys(map(group, arms)))
-    figure, panels = create_panels(2 * len(placements), height=2.7, width=3.6)
+    groups = list(dict.fromkeys(map(group, arms)))
+    figure, panels = create_panels(9, height=2.3, width=3.7)
     lines: dict[str, Any] = {}
-    for placement, upper, lower in zip(placements, panels, panels[len(placements) :], strict=False):
-        own = {member(name): arm for name, arm in arms.items() if group(name) == placement}
-        styled = [(arm, schedules[schedule]) for schedule, arm in own.items()]
-        lines |= dict(zip(own, _loss_by_rate(upper, styled), strict=True))
-        _by_depth(lower, styled, "stream_rms")
-        upper.set_title(placement)
-        if upper is not panels[0]:
-            upper.sharex(panels[0])
-            upper.sharey(panels[0])
-            lower.sharey(panels[len(placements)])
-    for axes in (panels[0], panels[len(placements)]):
-        axes.autoscale()
+    for name, axes in zip(groups, panels, strict=False):
+        own = _members(arms, name)
+        lines |= dict(zip(own, _loss_by_rate(axes, [(arm, schedules[s]) for s, arm in own.items()]), strict=True))
+        axes.set(title=name, xlim=(8e-5, 2), ylim=(1.55, 2.35))
+    for column, axes in enumerate(panels[6:]):
+        greys = {"color": "black", "linestyle": "-"}, {"color": "0.55", "linestyle": "--"}
+        pair = [arms[f"{name}: warmup 100"] for name in groups[column::3]]
+        _by_depth(axes, list(zip(pair, greys, strict=True)), "stream_rms")
+        axes.legend(groups[column::3], frameon=False, loc="upper left")
+        axes.set(ylim=(0, 13), xlabel="block, at the best rate with warmup 100")
     add_legend(figure, list(lines), list(lines.values()))
     return figure
 
 
 def _depth() -> Figure:
-    arms = read_arms(DEPTH_12)
-    figure, panels = _with_loss_panel(arms, 3)
-    for axes, probe in zip(panels, DEPTH_12.probes, strict=True):
-        _by_depth(axes, _styled(arms), probe)
+    deeper = read_arms(DEEPER)
+    by_depth = {12: read_arms(DEPTH_12)} | {depth: _members(deeper, f"depth {depth}") for depth in (24, 36)}
+    figure, panels = create_panels(6, height=3.0, width=4.0)
+    for axes, (depth, arms) in zip(panels, by_depth.items(), strict=False):
+        lines = _loss_by_rate(axes, _styled(arms))
+        axes.set(title=f"depth {depth}", ylim=(1.7, 2.4))
+    best, *ratios = panels[3:]
+    for name, style in zip(by_depth[12], styles(), strict=False):
+        points = [arms[name].best for arms in by_depth.values()]
+        best.plot(list(by_depth), [point.mean for point in points if point], marker="o", markersize=3, **style)
+    label_axes(best, "depth", "held-out loss, at the best rate", may_be_log=False)
+    best.set_xticks(list(by_depth))
+    for axes, probe in zip(ratios, DEEPER.probes, strict=True):
+        _by_depth(axes, _styled(by_depth[36]), probe)
+        axes.set_title("depth 36")
+    add_legend(figure, list(by_depth[36]), lines)
     return figure
 
 

@@ -27,7 +27,10 @@ class Score(NamedTuple):
 
 
 def read_cases(part: str) -> list[Case]:
-    """Without the arms whose limit lies outside their grid. A prediction of nothing counts as the end of its range."""
+    """An arm that never failed counts, at its highest rate, only if even that shows the forecast to be too low.
+
+    A prediction of nothing counts as the end of its range.
+    """
     arms = {sweep: read_arms(study) for sweep, study in STUDIES.items() if study.forecast == part}
     cases = []
     for row in read_rows(FORECASTS):
@@ -35,8 +38,8 @@ def read_cases(part: str) -> list[Case]:
             continue
         name = STUDIES[row["sweep"]].names[row["arm"]]
         arm = arms[row["sweep"]][name]
-        if (found := arm.whole.largest_stable_lr) and not arm.whole.is_stable_throughout:
-            rates = float(row["forecast"] or forecast.LOWEST_RATE), float(row["breaks_at"] or lr_range.HIGHEST_RATE)
+        rates = float(row["forecast"] or forecast.LOWEST_RATE), float(row["breaks_at"] or lr_range.HIGHEST_RATE)
+        if (found := arm.whole.largest_stable_lr) and (not arm.whole.is_stable_throughout or found > 2 * rates[0]):
             cost = float(row["seconds"]) / sum(result.summary["seconds"] for result in arm.results)
             cases.append(Case(row["sweep"], name, found, *rates, cost))
     return cases

@@ -40,11 +40,19 @@ _SCHEDULES = {
     "optim.name=adamw optim.warmup_steps=400": "warmup 400",
     "optim.name=radamw optim.warmup_steps=0": "RAdam",
 }
+_PLACEMENTS = {
+    "model.placement=post": "post",
+    "model.placement=pre": "pre",
+    "model.placement=res-post": "res-post",
+    "model.placement=post model.init=xavier": "post, Xavier",
+    "model.placement=pre model.init=xavier": "pre, Xavier",
+    "model.placement=res-post model.after_norm_init=0": "res-post, gain 0",
+}
 WARMUP = Study(
     "atlas_warmup",
     {
-        f"model.placement={placement} {schedule}": f"{placement}: {name}"
-        for placement in ("post", "pre", "res-post")
+        f"{model} {schedule}": f"{placement}: {name}"
+        for model, placement in _PLACEMENTS.items()
         for schedule, name in _SCHEDULES.items()
     },
     probes=("stream_rms",),
@@ -60,13 +68,25 @@ _SCHEMES = {
     "preset=deepnorm": "DeepNorm",
     "preset=rezero model.norm=layernorm": "ReZero, restored",
     "preset=fixup model.norm=layernorm": "Fixup, restored",
+    "preset=pre-ln model.init=xavier": "no gate, Xavier",
 }
 DEPTH_12 = Study("atlas_depth_12", _SCHEMES, probes=("branch_ratio_attn", "branch_ratio_mlp"), forecast="scored")
+DEEPER = Study(
+    "atlas_depth",
+    {
+        f"{scheme} model.depth={depth}": f"depth {depth}: {name}"
+        for depth in (24, 36)
+        for scheme, name in _SCHEMES.items()
+    },
+    probes=DEPTH_12.probes,
+    forecast="scored",
+)
 NORMS = Study(
     "atlas_norms",
     {f"model.norm={name.lower()}": name for name in ("LayerNorm", "RMSNorm", "ScaleNorm", "DyT", "Derf")}
     | {"model.norm=scalenorm model.fixnorm=true optim.warmup_steps=0": "ScaleNorm and FixNorm, no warmup"},
     probes=("scalenorm_g", "dyt_saturation"),
+    shown_rate=0.003,
     forecast="fitted",
 )
 QK_NORM = Study(
@@ -100,4 +120,4 @@ DIT = Study(
     },
     shown_rate=0.003,
 )
-STUDIES = {study.sweep: study for study in (WARMUP, DEPTH_12, NORMS, QK_NORM, CONVNEXT, DIT)}
+STUDIES = {study.sweep: study for study in (WARMUP, DEPTH_12, DEEPER, NORMS, QK_NORM, CONVNEXT, DIT)}

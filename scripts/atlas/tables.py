@@ -8,7 +8,13 @@ from studies import STUDIES, Study
 from trial_files import read_arms
 
 from normzoo.reports.sweep_tables import Table, format_interval, format_percent, format_stable_rate
-from normzoo.sweeps.analysis import verdict
+from normzoo.sweeps.analysis import Point, verdict
+
+
+def _difference(point: Point, baseline: Point) -> str:
+    difference = None if point is baseline else point.difference_from(baseline)
+    text = format_interval(difference, "+#.2g")
+    return f"**{text}**" if verdict(difference) in ("better", "worse") else text
 
 
 def arm_table(study: Study) -> str:
@@ -16,18 +22,16 @@ def arm_table(study: Study) -> str:
     for name, arm in arms.items():
         baseline = arms[study.baseline(name)]
         assert arm.best and baseline.best
-        difference = None if arm is baseline else arm.best.difference_from(baseline.best)
-        compared = format_interval(difference, "+#.2g")
-        shown = [point for point in arm.whole.points if point.lr == study.shown_rate]
+        shown = [point for a in (arm, baseline) for point in a.whole.points if point.lr == study.shown_rate]
         rows.append(
             {
                 "Arm": name,
                 "Best loss": format_interval(arm.best.loss),
-                "Δ": f"**{compared}**" if verdict(difference) in ("better", "worse") else compared,
+                "Δ": _difference(arm.best, baseline.best),
                 "Accuracy": format_percent(arm.best.top1),
                 "At rate": f"{arm.best.lr:g}" + {None: "", "lowest": " ↓", "highest": " ↑"}[arm.edge],
-                **{f"Loss at {point.lr:g}": format_interval(point.loss) for point in shown},
-                "Largest stable rate": format_stable_rate(arm.whole),
+                **({f"Δ at {study.shown_rate}": _difference(*shown)} if shown else {}),
+                "Largest stable rate": format_stable_rate(arm.whole) + " †" * arm.whole.fails_below_stable,
                 "LR sensitivity": f"{arm.lr_sensitivity:#.2g}" if study.has_common_rates else "",
             }
         )
