@@ -1,24 +1,19 @@
-"""Builds the model that a config names, with its pretrained weights if any, and exports it."""
+"""Builds the model that a config names, with its pretrained weights if any."""
 
-import dataclasses
 import hashlib
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
-from safetensors import SafetensorError
 from timm.models import parse_model_name, resolve_model_input_args, split_model_name_tag
-from timm.models._hub import save_for_hf
 from torch import nn
 
 from ..config.schema import Config, ModelConfig
 from ..data.batches import InputFormat
 from ..data.sources import find_source
 from ..errors import UserError
-from ..files import flush_to_disk
 from ..models.catalog import MODELS
 from ..models.dit import DiT
 from ..models.names import suggest
@@ -148,24 +143,3 @@ def create_trainable_model(config: Config, source: ModelSource, inputs: InputFor
     if config.model.pretrained and saved_classes and len(saved_classes) == len(classes) and saved_classes != classes:
         model.reset_classifier(len(classes))  # timm keeps a head of the right size, whatever its classes
     return model
-
-
-def export_model(model: nn.Module, inputs: InputFormat, classes: list[str], folder: Path) -> None:
-    """Writes timm's hub format. The folder appears whole or not at all."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    data_config = dataclasses.asdict(inputs) | {
-        "input_size": (inputs.channels, inputs.size, inputs.size),
-        "interpolation": "bicubic",
-        "crop_mode": "center",
-    }
-    try:
-        save_for_hf(model, str(partial), {"label_names": classes}, safe_serialization=True, data_config=data_config)
-    except SafetensorError as error:  # a full disk, as a rule
-        shutil.rmtree(partial)
-        raise OSError(f"Cannot write {folder}: {error}") from None
-    shutil.copymode(partial / "config.json", partial / "model.safetensors")  # safetensors writes it private
-    for path in (*partial.iterdir(), partial):
-        flush_to_disk(path)
-    shutil.rmtree(folder, ignore_errors=True)
-    partial.rename(folder)

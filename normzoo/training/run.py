@@ -20,9 +20,10 @@ from ..tasks.sampling import import_diffusers
 from ..terminal import duration, say
 from . import hardware
 from .checkpoints import read_checkpoint, read_newest_checkpoint
+from .export import export_model
 from .launcher import create_accelerator
 from .loop import Loop
-from .model import create_trainable_model, export_model
+from .model import create_trainable_model
 from .ranks import Ranks
 from .resolve import Plan
 from .run_folder import FORMAT_VERSION, RunFolder, differences, fingerprints, fresh_folder, is_harmless
