@@ -1,8 +1,5 @@
 """From a config to the images that a run trains and validates on."""
 
-import hashlib
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,13 +13,13 @@ from ..errors import UserError
 from ..terminal import say, with_progress
 from . import subsets
 from .class_lists import choose_classes
-from .images import DecodedImages, EncodedImages, Split, UnreadableImageError
+from .fingerprints import compute_fingerprints
+from .images import DecodedImages, EncodedImages, Split, UnreadableImageError, map_in_threads
 from .sources import find_source
 
 CACHE_BYTES = 2 << 30
 DEFAULT_HOLDOUT = 0.1
 _SIZE_SAMPLES = 32
-_DECODE_CHUNK = 64
 
 
 @dataclass(frozen=True)
@@ -33,6 +30,8 @@ class Data:
     val_name: str  # the source's split, or "holdout"
     fingerprint: str
     holdout_fingerprint: str | None  # of all that is held out, before `val_size`
+    size_fingerprint: str  # this and the next are what release 0.1.0 stored under the two names above
+    holdout_size_fingerprint: str | None
     skipped: list[str]
 
     @property
@@ -44,6 +43,8 @@ class Data:
         return {
             "fingerprint": self.fingerprint,
             "holdout_fingerprint": self.holdout_fingerprint,
+            "size_fingerprint": self.size_fingerprint,
+            "holdout_size_fingerprint": self.holdout_size_fingerprint,
             "train_images": len(self.train),
             "val_images": len(self.val),
             "val_split": self.val_name,
@@ -60,11 +61,11 @@ def load_data(config: DataConfig) -> Data:
 
     if config.val_split and (source.val is None or source.val_name != Path(config.val_split).name):
         raise UserError(f"data.val_split: {config.name} has no labelled split called {config.val_split!r}.")
-    holdout_fingerprint = None
+    held_out = None
     if config.holdout or source.val is None:
         val_name = "holdout"
         train, val = subsets.hold_out(train, classes, config.holdout or DEFAULT_HOLDOUT, seed)
-        holdout_fingerprint = _fingerprint(classes, [val])
+        held_out = compute_fingerprints(classes, [val])
     else:
         val_name, val = source.val_name, subsets.keep_classes(source.val, kept)
     if config.train_size:
@@ -89,17 +90,18 @@ def load_data(config: DataConfig) -> Data:
         splits.append(Split.whole(pixels, readable.labels) if pixels else readable)
     if skipped:
         say(f"Skipped {len(skipped)} unreadable images, which data.json lists; the first is {skipped[0]}")
+    fingerprints = compute_fingerprints(classes, readable_splits)
     return Data(
-        classes, splits[0], splits[1], val_name, _fingerprint(classes, readable_splits), holdout_fingerprint, skipped
+        classes=classes,
+        train=splits[0],
+        val=splits[1],
+        val_name=val_name,
+        fingerprint=fingerprints.content,
+        holdout_fingerprint=held_out.content if held_out else None,
+        size_fingerprint=fingerprints.size,
+        holdout_size_fingerprint=held_out.size if held_out else None,
+        skipped=skipped,
     )
-
-
-def _fingerprint(classes: list[str], splits: list[Split]) -> str:
-    digest = hashlib.sha256(repr(classes).encode())
-    for index, split in enumerate(splits):
-        for row, label in zip(split.rows.tolist(), split.labels.tolist(), strict=True):
-            digest.update(b"|%d %d " % (index, label) + split.images.identity(row))
-    return digest.hexdigest()[:16]
 
 
 def _try_reading(split: Split, row: int) -> Tensor | UnreadableImageError:
@@ -116,12 +118,6 @@ def _decoded_bytes(split: Split) -> float:
     return len(split) * sum(sizes) / max(1, len(sizes))
 
 
-def _read_all(split: Split) -> Iterator[Tensor | UnreadableImageError]:
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for start in range(0, len(split), _DECODE_CHUNK):
-            yield from pool.map(lambda row: _try_reading(split, row), split.rows[start : start + _DECODE_CHUNK])
-
-
 def _decode(split: Split, cache: bool, skip: bool, skipped: list[str]) -> tuple[Split, DecodedImages | None]:
     """The readable part of the split, and its pixels if they are to be cached.
 
@@ -131,7 +127,8 @@ def _decode(split: Split, cache: bool, skip: bool, skipped: list[str]) -> tuple[
         return split, None
     is_readable = np.ones(len(split), dtype=bool)
     pixels = []
-    for position, image in enumerate(with_progress(_read_all(split), "Reading images", len(split))):
+    images = map_in_threads(lambda row: _try_reading(split, row), split.rows.tolist())
+    for position, image in enumerate(with_progress(images, "Reading images", len(split))):
         if isinstance(image, UnreadableImageError):
             if not skip:
                 raise image

@@ -4,9 +4,11 @@ import contextlib
 import io
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +16,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from ..errors import UserError
+
+T = TypeVar("T")
+_ROWS_AT_A_TIME = 64
 
 
 class UnreadableImageError(UserError):
@@ -29,10 +34,6 @@ class Images:
     def read(self, row: int) -> Tensor:
         raise NotImplementedError
 
-    def identity(self, row: int) -> bytes:
-        """What stands for the image in a fingerprint."""
-        raise NotImplementedError
-
 
 class DecodedImages(Images):
     """One (N, H, W, C) tensor, or a list where the sizes differ."""
@@ -43,12 +44,12 @@ class DecodedImages(Images):
     def read(self, row: int) -> Tensor:
         return self.pixels[row]
 
-    def identity(self, row: int) -> bytes:
-        return self.pixels[row].numpy().tobytes()
-
 
 class EncodedImages(Images):
     def read_bytes(self, row: int) -> bytes:
+        raise NotImplementedError
+
+    def encoded_size(self, row: int) -> int:
         raise NotImplementedError
 
     def where(self, row: int) -> str:
@@ -75,9 +76,18 @@ class FileImages(EncodedImages):
     def read_bytes(self, row: int) -> bytes:
         return Path(self.where(row)).read_bytes()
 
-    def identity(self, row: int) -> bytes:
-        path = Path(self.where(row))
-        return b"%d" % (path.stat().st_size if path.exists() else 0)
+    def encoded_size(self, row: int) -> int:
+        try:
+            return Path(self.where(row)).stat().st_size
+        except OSError:  # decoding names the file, or skips it
+            return 0
+
+
+def map_in_threads(function: Callable[[int], T], rows: Sequence[int]) -> Iterator[T]:
+    """Yields the result for each row in order, and works only a little ahead."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for start in range(0, len(rows), _ROWS_AT_A_TIME):
+            yield from pool.map(function, rows[start : start + _ROWS_AT_A_TIME])
 
 
 def decode(encoded: bytes) -> Tensor:

@@ -56,9 +56,9 @@ class PackedImages(EncodedImages):
             pack.seek(shard.offsets[row])
             return pack.read(shard.offsets[row + 1] - shard.offsets[row])
 
-    def identity(self, row: int) -> bytes:
+    def encoded_size(self, row: int) -> int:
         shard, row = self._locate(row)
-        return b"%d" % (shard.offsets[row + 1] - shard.offsets[row])
+        return int(shard.offsets[row + 1] - shard.offsets[row])
 
 
 def _column(path: Path, present: list[str], accepted: tuple[str, ...]) -> str:
