@@ -25,7 +25,7 @@ class GateRow:
     site: str
     kind: str
     size: int
-    mean: float | None  # None where the value depends on the input, or is not in memory
+    mean: float | None  # of the magnitudes; None where the value depends on the input, or is not in memory
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,7 +50,7 @@ class Description:
         return "\n\n".join(
             [
                 text_table(("norm", "kind", "width", "axes", "eps"), norms) if norms else "no norms",
-                text_table(("gate", "kind", "size", "mean"), gates) if gates else "no gates",
+                text_table(("gate", "kind", "size", "mean magnitude"), gates) if gates else "no gates",
             ]
         )
 
@@ -62,7 +62,7 @@ def describe(model: nn.Module) -> Description:
         for norm in find_norms(model)
     ]
     gates = [
-        GateRow(site, kind, values.numel(), None if values.is_meta else values.float().mean().item())
+        GateRow(site, kind, values.numel(), None if values.is_meta else values.float().abs().mean().item())
         for site, kind, values in find_gates(model)
     ]
     gates += [

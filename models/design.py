@@ -9,6 +9,7 @@ from torch import nn
 from .layers.gates import GATES
 from .layers.norms import DEFAULT_GROUPS, NORMS, Norm, create_norm, is_per_token, takes_eps
 from .layers.placements import PLACEMENTS, Site, Slots
+from .names import RefusedCombinationError
 
 NORM_OPTIONS = ("norm", "qk_norm", "embed_norm", "final_norm", "downsample_norm")
 
@@ -42,10 +43,6 @@ _ONLY_SOME_FAMILIES = {
     "zero_init": "that option is DiT's; here, try gate='rezero' or after_norm_init=0",
 }
 _INITIAL_VALUES_ONLY = ("gate_init", "init", "after_norm_init", "zero_init", "depth", "roles")
-
-
-class RefusedCombinationError(ValueError):
-    """Each option is valid, but together they have no effect or no meaning."""
 
 
 @dataclass(frozen=True)

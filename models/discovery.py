@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import timm.layers.grn
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torchvision.ops import FrozenBatchNorm2d
 
@@ -46,6 +47,25 @@ def find_norms(model: nn.Module, prefix: str = "") -> Iterator[FoundNorm]:
             yield found
         else:
             yield from find_norms(module, f"{prefix}{name}.")
+
+
+def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    """Returns torch's BatchNorm layers, of any dimension, inside other norms too."""
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
+def find_gains(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Returns, by name, what has several axes and yet is no layer's matrix.
+
+    These are the parameters of norms, and vectors that are shaped to broadcast, such as a gain of shape (1, 1, d).
+    """
+    in_norms = {parameter for norm in find_norms(model) for parameter in norm.module.parameters()}
+    in_layers = {module.weight for module in model.modules() if isinstance(module, nn.Linear | _ConvNd | nn.Embedding)}
+    return {
+        name: p
+        for name, p in model.named_parameters()
+        if p.ndim > 1 and (p in in_norms or (p not in in_layers and max(p.shape) == p.numel()))
+    }
 
 
 def _identify(site: str, module: nn.Module) -> FoundNorm | None:

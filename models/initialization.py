@@ -74,7 +74,7 @@ def initialize(
 
 
 def _initialize_branch(branch: Branch, design: Design, is_xavier: bool) -> None:
-    *inner_layers, last_layer = layers = branch.layers()
+    layers = branch.layers()
     weights = {role: weight for layer in layers for role, weight in layer.items()}
     if is_xavier and branch.reads_context:
         # Separate q, k and v get the spread that they would have as one 3d × d matrix.
@@ -87,10 +87,9 @@ def _initialize_branch(branch: Branch, design: Design, is_xavier: bool) -> None:
     if design.init == "t-fixup" and "v" in weights:
         weights["v"].mul_(math.sqrt(2))  # T-Fixup starts from Xavier on v alone
     if design.init == "fixup":
-        for layer in inner_layers:
-            for weight in layer.values():
-                weight.mul_(design.branches ** (-1 / (2 * len(layers) - 2)))
-        for weight in last_layer.values():
+        for weight in weights.values():  # q, k and v each count as a layer, as in the authors' code
+            weight.mul_(design.branches ** (-1 / (2 * len(weights) - 2)))
+        for weight in layers[-1].values():
             weight.zero_()
 
     gain = branch.after.gain() if isinstance(branch.after, Norm) else None

@@ -3,12 +3,16 @@
 import difflib
 import re
 from collections.abc import Iterable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 ON_WORDS = ("true", "yes", "on")
 OFF_WORDS = ("false", "no", "off", "none", "null")
+
+
+class RefusedCombinationError(ValueError):
+    """Each option is valid, but together they have no effect or no meaning. A sweep leaves such a trial out."""
 
 
 def _skeleton(name: str) -> str:
@@ -46,6 +50,7 @@ class Registry(Generic[T]):
         self.hint = hint
         self._entries: dict[str, T] = {}
         self._sealed: frozenset[str] = frozenset()
+        REGISTRIES.append(self)
 
     def add(self, name: str, entry: T) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w.-]*", name):
@@ -59,6 +64,9 @@ class Registry(Generic[T]):
                 raise ValueError(f"The {self.what} {known!r} is already registered; choose another name.")
         self._entries[name] = entry
 
+    def discard(self, name: str) -> None:
+        self._entries.pop(name, None)
+
     def seal(self) -> None:
         """Marks the present entries as built in, so that nothing replaces them."""
         self._sealed = frozenset(self._entries)
@@ -71,6 +79,9 @@ class Registry(Generic[T]):
 
     def __getitem__(self, name: object) -> T:
         return self._entries[self.resolve(name)]
+
+
+REGISTRIES: list[Registry[Any]] = []
 
 
 def _origin(entry: object) -> tuple[object, object]:

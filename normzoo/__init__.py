@@ -11,7 +11,7 @@ from .models.stamp import WeightsMismatchError
 from .models.swap import swap_norms
 from .stability.monitor import Monitor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Monitor",
     "Site",

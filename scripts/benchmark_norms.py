@@ -36,7 +36,7 @@ class Trainer:
         model = create_trainable_model(config, plan.source, plan.inputs, data.classes)
         self.task = create_task(config, plan.inputs, model)
         self.batches = TrainBatches(data.train, plan.inputs, config.augment, config.seed, BATCH, slice(0, BATCH))
-        self.learner = Learner(model, self.task, config, accelerator, self.batches)
+        self.learner = Learner(model, self.task, self.task.prior(data), config, accelerator, self.batches)
         self.learner.compile_key = "the benchmark"  # or each model would drop the code of the last
         self.step = 0
         self.pipeline_seconds = self._time_pipeline(accelerator.device)

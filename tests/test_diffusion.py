@@ -2,6 +2,7 @@ import json
 import math
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -88,6 +89,28 @@ class GaussianOracle:
         noise, clean = spread * residual, mean + signal * 0.15**2 * residual
         prediction = clean - noise if self.objective == "flow" else noise
         return torch.cat([prediction, torch.zeros_like(x)], 1) if self.learn_sigma else prediction
+
+
+@pytest.mark.parametrize(("below", "steps", "above"), [(50, 61, 100), (200, 256, 500)])
+def test_ddim_takes_a_step_count_that_does_not_divide_1000(below, steps, above):
+    def spread(count):
+        config = DiffusionConfig(sampler="ddim", sample_steps=count, guidance=1)
+        return (next(sample(GaussianOracle("ddpm", False), torch.ones(4), config, 0, 4)) / 127.5).std().item()
+
+    assert 0.12 < spread(below) < spread(steps) < spread(above) < 0.16  # more steps come closer to the true 0.15
+
+
+def test_ddim_is_diffusers_where_the_step_count_divides_1000():
+    from diffusers import DDIMScheduler
+
+    oracle, config = GaussianOracle("ddpm", False), DiffusionConfig(sampler="ddim", sample_steps=20, guidance=1)
+    with patch.object(GaussianOracle, "__call__", autospec=True, side_effect=GaussianOracle.__call__) as calls:
+        (ours,) = sample(oracle, torch.ones(2), config, 0, 2)
+    scheduler, x = DDIMScheduler(timestep_spacing="trailing"), calls.call_args_list[0].args[1]
+    scheduler.set_timesteps(20)
+    for t in scheduler.timesteps:
+        x = scheduler.step(oracle(x, t, torch.ones(2)), t, x, use_clipped_model_output=True).prev_sample
+    assert_close(ours / 127.5 - 1, x.float(), atol=1 / 255 + 1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

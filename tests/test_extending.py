@@ -116,3 +116,19 @@ def test_describe():
     assert ["blocks.0.attn.gate", "layerscale", "16", "0.25"] in rows
     stock = normzoo.describe(timm.create_model("convnext_atto"))
     assert (len(stock.norms), len(stock.gates)) == (17, 12)
+
+
+@torch.no_grad()
+def test_describe_gives_a_gates_mean_magnitude():
+    model = tiny("vit", gate="layerscale")
+    model.blocks[0].attn.gate.weight.copy_(torch.tensor([0.25, -0.25] * 8))
+    assert normzoo.describe(model).gates[0].mean == 0.25
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"before": "rmsnorm"}, {"sum": nn.LayerNorm}, {"skip": nn.Parameter(torch.ones(1))}, {"input_scale": "2"}],
+)
+def test_slots_refuse_what_they_would_not_apply(arguments):
+    with pytest.raises(ValueError, match=next(iter(arguments))):
+        normzoo.Slots(**arguments)

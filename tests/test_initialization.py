@@ -64,7 +64,7 @@ def spreads(**options):
         ({"init": "xavier", "placement": "deepnorm"}, [1] + [(8 * L) ** -0.25] * 4),
         ({"init": "xavier", "placement": "subln"}, [1] + [math.log(2 * L) ** 0.5] * 4),
         ({"init": "t-fixup"}, [1, 0.67 * L**-0.25 * 2**0.5] + [0.67 * L**-0.25] * 3),
-        ({"init": "fixup"}, [(2 * L) ** -0.5, (2 * L) ** -0.5, 0, (2 * L) ** -0.5, 0]),
+        ({"init": "fixup"}, [(2 * L) ** (-1 / 6), (2 * L) ** (-1 / 6), 0, (2 * L) ** -0.5, 0]),
     ],
 )
 def test_depth_scaled_weights(options, expected):

@@ -99,9 +99,11 @@ def test_a_miniature_keeps_the_schedules_shape_and_share_of_warmup():
 
 
 def test_a_miniature_has_learned_only_if_it_ends_below_the_prior():
-    assert has_learned(ShortRun([9, 9, 9, 9, 9, 9, 1.9, 2], prior_loss=2), steps=8)
-    assert not has_learned(ShortRun([2, 1, 1, 1, 1, 1, 1.99, 1.99], prior_loss=2), steps=8)
-    assert not has_learned(ShortRun([1, 1, 1, 1], prior_loss=2), steps=8)  # it was stopped
+    assert has_learned(ShortRun([9] * 60 + [1.9, 2] * 10, [2] * 80), steps=80)
+    assert not has_learned(ShortRun([1] * 60 + [1.99] * 20, [2] * 80), steps=80)
+    assert not has_learned(ShortRun([1] * 40, [2] * 40), steps=80)  # it was stopped
+    assert not has_learned(ShortRun([2] * 60 + [1.5] * 20, [2] * 60 + [1.5] * 20), steps=80)  # easy batches
+    assert not has_learned(ShortRun([2] * 60 + [1.4, 2.5] * 10, [2] * 80), steps=80)  # noise
 
 
 class Page(HTMLParser):

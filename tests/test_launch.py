@@ -51,6 +51,7 @@ FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "WORLD_SIZE": "2"}
         (FSDP | {"FSDP_OFFLOAD_PARAMS": "true"}, "--seed=0", "offload"),
         (FSDP, "--monitor.sharpness=true", "monitor.sharpness"),
         (FSDP, "--optim.name=muon", "optim.name"),
+        ({"WORLD_SIZE": "2"}, "--arm={model.norm: batchnorm, monitor.sharpness: true}", "second derivative"),
     ],
 )
 def test_what_the_launcher_asks_is_applied_or_refused(environment, option, words, cli, monkeypatch):
@@ -60,6 +61,16 @@ def test_what_the_launcher_asks_is_applied_or_refused(environment, option, words
         assert "needs two GPUs" in cli(*train_arguments("run", option), code=2)
         monkeypatch.setattr(launcher, "FSDP_DEVICES", ("cpu",))
     assert words in cli(*train_arguments("run", option), code=2)
+
+
+def test_the_slurm_script_hands_its_cores_to_srun():
+    for name, body in (("srun", 'echo "$1"'), ("scontrol", "echo node")):
+        Path(name).write_text(f"#!/bin/sh\n{body}\n")
+        Path(name).chmod(0o755)
+    job = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "SLURM_JOB_NODELIST": "node", "SLURM_CPUS_PER_TASK": "32"}
+    assert subprocess.check_output(["bash", ROOT / "launch/slurm.sh"], env=job, text=True) == "--cpus-per-task=32\n"
+    (array,) = [line for line in (ROOT / "docs/sweeps.md").read_text().splitlines() if line.startswith("sbatch")]
+    assert "--gpus=1" in array
 
 
 def test_the_wheel_holds_the_tree_and_runs_beside_a_users_models_folder(tmp_path):

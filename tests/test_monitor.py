@@ -191,3 +191,58 @@ def test_spike_score():
     for step in range(120):  # mean 0.5 and deviation 0.5, so a spike starts at 4
         counter.add({30: 3.9, 60: 4.1, 100: -3.5}.get(step, step % 2))
     assert counter.score == 2.0
+
+
+@torch.no_grad()
+def test_branch_ratios_are_of_the_weighted_stream():
+    model, seen = randomize(tiny("vit", placement="deepnorm", depth=4)), []
+    metrics = normzoo.Monitor(model).measure(images())
+    model.blocks[0].attn.register_forward_hook(lambda module, inputs, output: seen.extend([inputs[0], output]))
+    model(images())
+    assert_probes(metrics, "00", {"branch_ratio_attn": seen[1].norm() / (8**0.25 * seen[0].norm())})
+
+
+class Attends(torch.nn.Module):
+    def __init__(self, *arguments, key_heads=2, **options):
+        super().__init__()
+        self.arguments, self.options, self.key_heads = arguments, options, key_heads
+
+    def forward(self, x):
+        keys = x[:, : self.key_heads]
+        return F.scaled_dot_product_attention(x, keys, keys, *self.arguments, **self.options)
+
+    def probes(self, x):
+        return normzoo.Monitor(self, blocks=[""]).measure(x)
+
+
+NO_FIRST_ROW = torch.arange(6)[:, None] > torch.arange(6)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        Attends(is_causal=True),
+        Attends(None, 0.0, True),
+        Attends(NO_FIRST_ROW),
+        Attends(attn_mask=torch.arange(6.0).log()[None], scale=2.0),
+        Attends(key_heads=1, enable_gqa=True, is_causal=True),
+    ],
+)
+def test_attention_probes_see_the_weights_that_the_kernel_uses(block):
+    x = torch.randn(3, 2, 6, 4)
+    keys = x[:, : block.key_heads]
+    identity = torch.eye(6).expand(3, block.key_heads, 6, 6)
+    weights = F.scaled_dot_product_attention(x, keys, identity, *block.arguments, **block.options)
+    assert_probes(block.probes(x), "00", {"attn_entropy": torch.special.entr(weights).sum(-1)[weights.any(-1)].mean()})
+
+
+def test_a_logit_whose_product_overflows_fp16_is_finite():
+    with torch.autocast("cpu", torch.float16):
+        metrics = Attends().probes(torch.full((1, 2, 3, 64), 38.0))
+    assert metrics["monitor/attn_max_logit"] == 38**2 * 64 / 8
+
+
+def test_sharpness_refuses_synchronised_batchnorm():
+    model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(tiny("vit", norm="batchnorm"))
+    with pytest.raises(ValueError, match="second derivative"):
+        normzoo.Monitor(model).sharpness(lambda: model(images()).sum())

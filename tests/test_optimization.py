@@ -6,6 +6,7 @@ from helpers import images, randomize, tiny, train_arguments
 from timm.optim import muon
 from torch.testing import assert_close
 
+import normzoo
 from normzoo.config.loading import load_config
 from normzoo.config.schema import OptimConfig
 from normzoo.data.batches import InputFormat
@@ -118,3 +119,32 @@ def test_muon_orthogonalises_in_the_runs_precision(precision, expected, cli, mon
     monkeypatch.setattr(muon, "zeropower_via_newtonschulz", spy)
     cli(*train_arguments("run", "--optim.name=nmuon", f"--train.precision={precision}", "--train.steps=2"))
     assert seen == {expected} and muon.zeropower_via_newtonschulz is spy
+
+
+class RunningGain(torch.nn.Module):
+    def __init__(self, dim):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.ones(1, 1, dim))
+        self.register_buffer("size", torch.ones(dim))
+
+    def forward(self, x):
+        self.size = self.size + 1
+        return x * self.gain
+
+
+@pytest.mark.parametrize("options", [{}, {"layer_decay": 0.5}, {"name": "muon"}])
+def test_a_users_gain_of_any_shape_is_not_decayed(options, own_registries):
+    normzoo.register_norm("running-gain")(RunningGain)
+    model = tiny("vit", norm="running-gain", num_classes=1)
+    decays = settings_by_name(model, create_optimizer(model, OptimConfig(**options)), "weight_decay")
+    assert {decay for name, decay in decays.items() if name.endswith("gain")} == {0} and decays["head.weight"] == 0.05
+
+
+def test_ema_follows_tensors_whose_storage_is_replaced():
+    """As FSDP does to its shards at the first forward pass, in some versions of torch."""
+    model = RunningGain(2)
+    ema = Ema(model, 0.5)
+    model.gain.data = torch.full((1, 1, 2), 3.0)
+    model(torch.ones(2))
+    ema.update(100)
+    assert (ema.state["gain"].flatten().tolist(), ema.state["size"].tolist()) == ([2, 2], [1.5, 1.5])

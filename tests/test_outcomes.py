@@ -133,17 +133,37 @@ def test_overfitting_is_no_failure(train):
     assert summary["val/loss"] > summary["val/loss_prior"] and summary["status"] == "completed"
 
 
-def test_steps_that_the_loss_scaler_skips_are_counted_and_no_failure(train, monkeypatch):
+def with_loss_scaler(monkeypatch, **options):
     prepare = Learner.__init__
 
-    def with_scaler(self, model, task, config, accelerator, batches):
-        accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-60)
+    def with_scaler(self, *arguments):
+        accelerator = arguments[-2]
+        accelerator.scaler = torch.amp.GradScaler("cpu", **options)
         monkeypatch.setattr(
             accelerator, "unscale_gradients", lambda: accelerator.scaler.unscale_(self.optimizer.optimizer)
         )
-        prepare(self, model, task, config, accelerator, batches)
+        prepare(self, *arguments)
 
     monkeypatch.setattr(Learner, "__init__", with_scaler)
+
+
+@pytest.mark.parametrize(("steps", "last_step"), [(60, 10 + 16), (20, 20)])
+def test_gradients_that_stay_nan_under_the_loss_scaler_are_a_divergence(steps, last_step, train, monkeypatch):
+    with_loss_scaler(monkeypatch)  # it starts at 2^16, and halves at each skip
+    update = Learner.update
+
+    def planting(self, step, *arguments):
+        if step == 10:
+            self.model.blocks[0].mlp.fc2.weight.register_hook(lambda gradient: gradient * torch.nan)
+        return update(self, step, *arguments)
+
+    monkeypatch.setattr(Learner, "update", planting)
+    summary, _ = train("classification", f"--train.steps={steps}")
+    assert (summary["status"], summary["step"]) == ("diverged", last_step)
+
+
+def test_steps_that_the_loss_scaler_skips_are_counted_and_no_failure(train, monkeypatch):
+    with_loss_scaler(monkeypatch, init_scale=2.0**127, backoff_factor=2.0**-60)
     summary, _ = train("classification", "--train.steps=60")
     assert (summary["status"], summary["train/skipped_steps"], summary["beats_prior"]) == ("completed", 1, True)
 
@@ -202,7 +222,7 @@ def test_the_diffusion_prior_is_the_least_squares_multiple(objective, losses_of,
 def test_the_history_does_not_grow_with_the_run():
     history, sizes = History.for_run(20_000), []
     for step in range(1, 5001):
-        history.add(1 / step, 1.0, False)
+        history.add(1 / step, 2.0, 1.0, False)
         if step in (1500, 5000):
             sizes.append(len(json.dumps(history.state())))
     assert sizes[1] < 1.1 * sizes[0]

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import resource
+import shlex
 import shutil
 import signal
 import subprocess
@@ -177,3 +178,25 @@ def test_nothing_in_a_checkpoint_is_executed(cli):
     assert "damaged" in cli("eval", "run", "--step=3", code=2)
     assert "Cannot build" in cli(*train_arguments("tuned", "--model.pretrained=weights.pth"), code=2)
     assert not Path("executed").exists()
+
+
+@pytest.mark.parametrize("status", ["completed", "collapsed"])
+def test_a_lost_model_comes_back_from_the_last_checkpoint(status, cli):
+    options = ["--optim.lr=1e-9", "--train.steps=50"] if status == "collapsed" else ["--train.ema=0.9"]
+    cli(*train_arguments("run", *options))
+    summary, exported = read_summary("run"), weights("run")
+    shutil.rmtree("run/model")
+    assert summary["status"] == status and json.loads(cli("eval", "run"))["val/loss"] == summary["val/loss"]
+    advice = cli(*train_arguments("tuned", "--model.pretrained=run"), code=2)
+    cli(*shlex.split(advice.partition("last checkpoint: normzoo ")[2]))
+    assert_close(weights("run"), exported, rtol=0, atol=0)
+    assert read_summary("run") == summary
+
+    Path("run/summary.json").unlink()  # as a kill just after the last checkpoint leaves it
+    cli(*train_arguments("run", *options, "--resume"))
+    assert read_summary("run")["status"] == status
+    for folder in ("run/model", "run/checkpoints"):
+        shutil.rmtree(folder)
+    assert "lost both" in cli("eval", "run", code=2) and "lost both" in cli(
+        *train_arguments("run", *options, "--resume")
+    )

@@ -150,3 +150,38 @@ def test_the_report_notes_an_unstable_rate_below_the_largest_stable_one(cli, mid
     write_trials({"uneven": {(0, 0.1): [1.0, 1.0], (0, 0.2): [1.5, middle], (0, 0.4): [2.0, 2.0]}})
     cli("report", "sweep")
     assert ("A rate below the largest stable one failed" in Path("sweep/report.md").read_text()) == is_noted
+
+
+def test_the_depth_figure_compares_arms_at_one_learning_rate_and_names_it():
+    write_trials({"a": {(0, 0.1): [1.0], (0, 0.2): [1.5]}, "b": {(0, 0.1): [1.2], (0, 0.2): [1.1]}})
+    for position in range(4):
+        RunFolder(Path(f"sweep/{position}-0")).write_metrics([{"step": 1, "blocks/stream_rms/00": position}])
+    figure = depth_figure(Analysis(read_results([Path("sweep")])))
+    assert [list(line.get_ydata()) for line in figure.axes[0].lines] == [[0], [2]]
+    assert all("lr 0.1" in text.get_text() for text in figure.legends[0].get_texts())
+
+
+def test_a_setting_at_which_every_seed_fails_is_never_the_best(cli):
+    write_trials({"a": {(0, 0.1): [2.6], (0, 1e30): ["diverged"]}})
+    cli("report", "sweep")
+    assert read("arms")[0]["best_lr"] == 0.1
+
+
+@pytest.mark.parametrize("name", ["results.md", "results-arms.csv", "results.html"])
+def test_a_report_never_overwrites_a_users_file(name, cli):
+    write_trials({"a": {(0, 0.1): [1.0]}})
+    own = Path("paper", name)
+    own.parent.mkdir()
+    own.write_text("# Results\n\n## Each arm at its best\n")
+    assert name in cli("report", "sweep", "--out=paper/results.html", code=2)
+    assert list(own.parent.iterdir()) == [own] and own.read_text().startswith("# Results")
+
+
+def test_a_report_replaces_an_earlier_one_unless_that_was_edited(cli):
+    for loss in (1.0, 2.0):
+        write_trials({"a": {(0, 0.1): [loss]}})
+        cli("report", "sweep")
+    assert read("arms")[0]["best_loss"] == 2
+    with Path("sweep/report.md").open("a") as file:
+        file.write("My conclusion.")
+    assert "report.md" in cli("report", "sweep", code=2)

@@ -43,7 +43,9 @@ def test_the_agent_a_local_sweep_and_a_lone_run_agree(cli):
     runs = [Path("runs/sweep1", f"run{number}") for number in range(3)]
     summaries = [read_summary(run) for run in runs]
     assert [summary["status"] for summary in summaries] == ["diverged", "completed", "completed"]
-    assert summaries[0]["objective"] == summaries[0]["val/loss_init"]
+    assert summaries[0]["objective"] == max(summaries[0]["val/loss_init"], summaries[0]["val/loss_prior"])
+    # wandb's early termination reads the history.
+    assert [mock.history[run.name][-1]["objective"] for run in runs] == [summary["objective"] for summary in summaries]
     assert [mock.summaries[run.name]["objective"] for run in runs] == [summary["objective"] for summary in summaries]
     assert mock.exit_codes == dict.fromkeys(["run0", "run1", "run2"], 0)
     assert (mock.configs["run1"]["model.placement"], mock.groups["run1"]) == ("pre", "sweep1")

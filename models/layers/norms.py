@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
-from ..names import Registry
+from ..names import RefusedCombinationError, Registry
 
 NormFactory = Callable[..., nn.Module]
 Factory = TypeVar("Factory", bound=NormFactory)
@@ -240,7 +240,7 @@ class GroupNorm(Norm):
     def __init__(self, dim: int, eps: float | None = None, affine: bool = True, groups: int = DEFAULT_GROUPS) -> None:
         super().__init__(dim, eps, affine)
         if groups < 1 or dim % groups:
-            raise ValueError(f"norm_groups={groups} does not divide a width of {dim}.")
+            raise RefusedCombinationError(f"norm_groups={groups} does not divide a width of {dim}.")
         self.groups = groups
 
     def normalize(self, x: Tensor) -> Tensor:
@@ -315,12 +315,12 @@ def create_norm(
     axes = getattr(norm, "axes", ())
     is_single = {"channels": dim == getattr(norm, "groups", 1), "tokens": single_token}
     if axes and all(is_single.get(axis, False) for axis in axes):
-        raise ValueError(
+        raise RefusedCombinationError(
             f"{name} takes its statistics over {' and '.join(axes)}, which hold a single value "
             f"at a site of width {dim}: its output would not depend on the size of its input."
         )
     if isinstance(norm, GroupNorm) and single_token and dim == 2 * norm.groups:
-        raise ValueError(
+        raise RefusedCombinationError(
             f"groupnorm with norm_groups={norm.groups} on one token of width {dim} standardises pairs of values, "
             "which leaves only a sign of each pair and next to no gradient."
         )

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import SupportsFloat
 
 from ..names import Registry
 
@@ -30,6 +31,17 @@ class Slots:
     init_scale: float = 1.0  # multiplies the initial v, out, fc1 and fc2 weights
     head_gain: bool = False  # a learned scalar for each attention head
     parallel: bool = False  # attention and MLP read one `before` and join one sum
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if getattr(value, "requires_grad", False):
+                raise ValueError(f"Slots({field.name}=...) is a constant, and would never be trained. Use a gate.")
+            if field.type is bool and (isinstance(value, str) or callable(value)):
+                raise ValueError(f"Slots({field.name}=...) is True or False, not {value!r}. `norm` names the norm.")
+            if field.type is float and not (isinstance(value, SupportsFloat) and math.isfinite(value)):
+                raise ValueError(f"Slots({field.name}=...) must be a finite number, not {value!r}.")
+            object.__setattr__(self, field.name, bool(value) if field.type is bool else float(value))
 
 
 Placement = Callable[[Site], Slots]

@@ -17,7 +17,8 @@ from ..tasks import create_task
 from ..tasks.frechet import FeatureExtractor, frechet_distance
 from ..tasks.sampling import sample
 from ..terminal import console, with_progress
-from ..training.evaluation import evaluate
+from ..training.evaluation import mean_scores, score_images
+from ..training.fingerprints import are_same_images, is_same_holdout
 from ..training.hardware import choose_workers
 from ..training.model import model_folder
 from ..training.run_folder import strict
@@ -69,7 +70,7 @@ def _evaluate(args: argparse.Namespace, saved: SavedRun, given: Collection[str])
             "This data has other classes than the run was trained on, so its labels would mean other things."
         )
     recorded = saved.folder.read_json(saved.folder.data)
-    if data.holdout_fingerprint not in (None, recorded["holdout_fingerprint"]):
+    if data.holdout_fingerprint and not is_same_holdout(recorded, data.record()):
         raise UserError(
             "The images that would be held out are not those that the run held out, so it may have trained on them. "
             "To score a folder of other images, name it with --data.val_split."
@@ -79,12 +80,13 @@ def _evaluate(args: argparse.Namespace, saved: SavedRun, given: Collection[str])
     workers = choose_workers(config.data.workers, data.is_streamed)
     distance = _frechet(saved, data, args.features, args.samples, workers) if args.features else {}
     batches = EvalBatches(data.val, saved.inputs, config.train.batch_size // config.train.accumulation)
-    scores = evaluate(saved.model, create_task(config, saved.inputs, saved.model), batches, workers)
+    task = create_task(config, saved.inputs, saved.model)
+    scores = mean_scores(score_images(saved.model, task, batches, workers), task)
     return {
         "step": saved.step,
         "val_split": data.val_name,
         "val_images": len(data.val),
-        "same_data_as_run": data.fingerprint == recorded["fingerprint"],
+        "same_data_as_run": are_same_images([recorded, data.record()]),
         **{f"val/{name}": value for name, value in scores.items()},
         **distance,
     }

@@ -155,7 +155,7 @@ def _print_tables(variants: dict[str, dict[str, Any]]) -> None:
             for n in variant["norms"]
         ]
         parts += [(g["site"], g["kind"], g["count"], None, None, g["mean"]) for g in variant["gates"]]
-        say(text_table((f"Norms and gates: {label}", "kind", "count", "axes", "eps", "value"), parts) + "\n")
+        say(text_table((f"Norms and gates: {label}", "kind", "count", "axes", "eps", "magnitude"), parts) + "\n")
 
     rows: dict[str, Callable[[dict[str, Any]], Any]] = {
         "parameters": lambda v: f"{v['parameters']:,}",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from timm.optim import list_optimizers
 
-from ..config.loading import PRESETS, RECIPES, SWEEPS, Origins, import_modules, packaged
+from ..config.loading import PRESETS, RECIPES, SWEEPS, Origins, import_user_code, packaged
 from ..data.sources import SOURCES
 from ..errors import UserError
 from ..models.catalog import MODELS
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, extra: list[str]) -> int:
     if extra:
         raise UserError(f"normzoo list does not take {extra[0]}.")
-    import_modules([name for name in args.imports.split(",") if name], Origins("", {}))
+    import_user_code([name for name in args.imports.split(",") if name], Origins("", {}))
     try:
         topics = [choose("topic", args.topic, _TOPICS)] if args.topic else list(_TOPICS)[:-1]
     except ValueError as error:

@@ -80,7 +80,7 @@ def _tell_what_is_left_out(plan: SweepPlan) -> None:
     for reason, labels in by_reason.items():
         say("\n  ".join([f"Left out, because {reason}", *labels]))
     if plan.repeats:
-        say(f"Not run twice, because an earlier trial has the same config: {plan.repeats}.")
+        say(f"Not run twice, because an earlier trial has the same config, however it is spelt: {plan.repeats}.")
 
 
 def _report(plan: SweepPlan) -> None:

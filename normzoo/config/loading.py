@@ -1,7 +1,6 @@
 """Merges `extends`, the file, its preset and the overrides into one validated config."""
 
 import contextlib
-import importlib
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,11 +11,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import SettingError, UserError
-from ..files import user_path
 from ..models.names import as_switch, choose
 from ..models.options import OPTION_NAMES, SIZE_LISTS, canonical_arguments
 from .layers import COMMAND_LINE, Layer, parse_overrides, read_layer
 from .schema import ALTERNATIVES, SECTIONS, Config, ModelConfig
+from .user_code import COPY_FOLDER, UserCode, read_copy, read_user_code
 from .values import as_number, guess_type, is_null
 
 RECIPES = Path(__file__).parent.parent / "configs"
@@ -231,18 +230,14 @@ def zoo_arguments(arguments: dict[str, Any], origins: Origins) -> dict[str, Any]
         raise origins.section_error("model", str(error)) from None
 
 
-def import_modules(names: Sequence[str], origins: Origins) -> None:
-    """Looks in the working directory and beside the config file, then wherever Python does."""
-    for name in names:
-        path = user_path(name)
-        folders = [str(path.parent)] if name.endswith(".py") else [str(Path.cwd())]
-        folders.append(str(Path(origins.file).parent))
-        sys.path[:0] = folders
-        try:
-            importlib.invalidate_caches()
-            importlib.import_module(path.stem if name.endswith(".py") else name)
-        except Exception as error:
-            raise origins.error("imports", f"importing {name!r} failed: {type(error).__name__}: {error}") from None
-        finally:
-            for folder in folders:
-                sys.path.remove(folder)
+def import_user_code(names: Sequence[str], origins: Origins) -> UserCode:
+    """Looks in the working directory and beside the config files. A run's `config.yaml` gets that run's copy."""
+    file = Path(origins.of_key.get("imports", origins.file)).absolute()
+    copy = file.with_name(COPY_FOLDER)
+    with origins.naming():
+        if file.name == "config.yaml" and file.with_name("data.json").is_file() and copy.is_dir():
+            code = read_copy(names, copy)
+        else:
+            code = read_user_code(names, [Path.cwd(), Path(origins.file).absolute().parent, file.parent])
+        code.load()
+    return code

@@ -10,10 +10,11 @@ import jinja2
 from matplotlib.figure import Figure
 
 from ..errors import UserError
-from ..files import write_text
 from ..stability.postmortem import post_mortem_lines
+from ..training.fingerprints import are_same_images
 from ..training.run_folder import RunFolder
 from .figures import curves_figure, heat_map_figure
+from .ownership import write_report_files
 from .runs import read_runs
 
 MAX_RUNS = 16
@@ -63,10 +64,10 @@ def write_report(folders: Sequence[RunFolder], out: Path) -> None:
         runs=runs,
         results=_RESULTS,
         differing_keys=[key for key in keys if len({repr(run.config.get(key)) for run in runs}) > 1],
-        data_differs=len({run.fingerprint for run in runs}) > 1,
+        data_differs=not are_same_images(run.data for run in runs),
+        code_differs=len({run.data["code_fingerprint"] for run in runs if "code_fingerprint" in run.data}) > 1,
         curves=data_url(curves_figure(runs)),
         heat_maps=[data_url(heat_map_figure(run)) for run in runs],
         post_mortem_lines=post_mortem_lines,
     )
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_text(out, page)
+    write_report_files(out, page, {})

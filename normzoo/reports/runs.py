@@ -19,7 +19,7 @@ class RunRecord:
     config: dict[str, Any]  # flat
     summary: dict[str, Any]
     metrics: list[dict[str, Any]]
-    fingerprint: str
+    data: dict[str, Any]
     warmup_steps: int
 
     def series(self, key: str) -> tuple[np.ndarray, np.ndarray]:
@@ -40,8 +40,8 @@ def _read(folder: RunFolder, name: str) -> RunRecord:
         name,
         folder.config.read_text(encoding="utf-8"),
         config.flat(),
-        folder.read_json(folder.summary) if folder.summary.exists() else {"status": "unfinished"},
+        folder.read_summary() or {"status": "unfinished"},
         folder.read_metrics(),
-        data["fingerprint"],
+        data,
         create_schedule(config, data["train_images"]).warmup_steps,
     )

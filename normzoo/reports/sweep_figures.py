@@ -135,8 +135,25 @@ def medians_by_depth(point: Point, probe: str) -> np.ndarray:
     return np.array([np.median([values.get(block, math.nan) for values in seeds]) for block in blocks])
 
 
+def _points_to_compare(arms: list[ArmAnalysis]) -> list[Point]:
+    """Returns a point of each arm: at the best setting at which all of them train, or else each arm's own best."""
+    settings = dict.fromkeys((point.warmup_steps, point.lr) for arm in arms for point in arm.whole.points)
+    trained = [
+        [point for arm in arms if (point := arm.point(*setting)) and point.loss and not point.failed]
+        for setting in settings
+    ]
+    shared = [points for points in trained if len(points) == len(arms)]
+    own_best = [arm.best for arm in arms if arm.best]
+    return min(shared, key=lambda points: sum(point.mean for point in points), default=own_best)
+
+
 def depth_figure(analysis: Analysis) -> Figure | None:
-    best = {arm.name: arm.best for arm in drawn_arms(analysis) if arm.best}
+    """The learning rate moves every probe, so the arms share one if they can, and the legend gives it."""
+    arms = drawn_arms(analysis)
+    best = {
+        f"{arm.name} (lr {point.lr:g}, warmup {point.warmup_steps})": point
+        for arm, point in zip(arms, _points_to_compare(arms), strict=True)
+    }
     medians = {probe: [medians_by_depth(point, probe) for point in best.values()] for probe in _BY_DEPTH}
     medians = {probe: by_arm for probe, by_arm in medians.items() if any(map(len, by_arm))}
     if not medians:

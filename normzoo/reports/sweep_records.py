@@ -41,7 +41,8 @@ def block_records(analysis: Analysis) -> list[Row]:
             for key, value in result.last_probes.items():
                 if match := _BLOCK_PROBE.fullmatch(key):
                     blocks.setdefault(int(match[2]), {})[match[1]] = value
-            rows += [trial | {"step": result.last_probes["step"], "block": b} | blocks[b] for b in sorted(blocks)]
+            steps = {key: result.last_probes[key] for key in ("step", "update_ratio_step") if key in result.last_probes}
+            rows += [trial | steps | {"block": block} | blocks[block] for block in sorted(blocks)]
     columns = dict.fromkeys(key for row in rows for key in row)
     return [columns | row for row in rows]
 

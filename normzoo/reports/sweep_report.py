@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ..config.schema import LogConfig
-from ..files import write_text
 from ..models.description import text_table
 from ..sweeps.analysis import Analysis
 from ..terminal import say
 from ..training.tracking import Tracker
+from .ownership import write_report_files
 from .page import data_url, png, render
 from .sweep_figures import MAX_ARMS, depth_figure, map_figure, rate_figure
 from .sweep_records import Row, block_records, records
@@ -19,7 +19,8 @@ from .sweep_tables import Table, arm_table, detail_tables, notes
 
 METHOD = (
     "Losses are final validation losses, as means over the seeds ± a 95% interval. A diverged run scores its loss at "
-    "initialisation. Δ is paired by seed. Each arm's best setting was chosen on these same runs, which flatters it."
+    "initialisation, and no failed run scores better than the prior. Δ is paired by seed. Each arm's best setting was "
+    "chosen on these same runs, which flatters it."
 )
 
 
@@ -29,10 +30,8 @@ def write_sweep_report(analysis: Analysis, page: Path, wandb: LogConfig | None =
     title, rows = analysis.name or page.parent.name, records(analysis)
     figures = {"loss_by_rate": rate_figure(analysis), "map": map_figure(analysis), "by_depth": depth_figure(analysis)}
     files = rows | {"blocks": block_records(analysis)}  # too long for a table in wandb
-    page.parent.mkdir(parents=True, exist_ok=True)
-    for name, values in files.items():
-        write_text(page.with_name(f"{page.stem}-{name}.csv"), _csv(values))
-    write_text(page.with_suffix(".md"), _markdown(title, summary, warnings, details))
+    beside = {page.with_name(f"{page.stem}-{name}.csv"): _csv(values) for name, values in files.items()}
+    beside[page.with_suffix(".md")] = _markdown(title, summary, warnings, details)
     html = render(
         "sweep.html",
         title=title,
@@ -43,7 +42,7 @@ def write_sweep_report(analysis: Analysis, page: Path, wandb: LogConfig | None =
         figures={name: data_url(figure) for name, figure in figures.items()},
         drawn_arms=MAX_ARMS if len(analysis.arms) > MAX_ARMS else None,
     )
-    write_text(page, html)
+    write_report_files(page, html, beside)
 
     say("\n".join(["", text_table(summary.header, summary.cells), "", METHOD, *warnings, ""]))
     say(f"Wrote {page}, with {page.stem}.md and {page.stem}-{{{','.join(files)}}}.csv beside it.")

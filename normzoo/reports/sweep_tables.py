@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..sweeps.analysis import Analysis, ArmAnalysis, Curve, Estimate, Point, mean_spike_score, verdict
 from ..sweeps.trials import label, short_key
+from ..training.fingerprints import are_same_images
 
 _NAMED_IN_A_NOTE = 8
 
@@ -152,22 +153,30 @@ def notes(analysis: Analysis) -> list[str]:
         ],
         "Seeds failed even at the best setting": [arm.name for arm in arms if arm.best and arm.best.failed],
         "A rate below the largest stable one failed": [arm.name for arm in arms if _fails_below_stable(arm)],
-        "Not compared with the baseline, whose loss is of another task or data set": [
-            arm.name for arm, baseline in baselines.items() if baseline and baseline.loss_scale != arm.loss_scale
+        "Not compared with the baseline, whose loss is of another task or other validation images": [
+            arm.name for arm, baseline in baselines.items() if baseline and not arm.is_comparable_with(baseline)
         ],
         "Not compared, because no seed has a result in both it and a baseline": [
             arm.name
             for arm, baseline in baselines.items()
             if arm.best
             and baseline is not arm
-            and (baseline or arm).loss_scale == arm.loss_scale
+            and arm.is_comparable_with(baseline or arm)
             and not analysis.difference(arm)
+        ],
+        "Some trials kept no record of their imported code, and are taken to have had the same": [
+            arm.name
+            for arm in arms
+            if any(r.record.config.get("imports") and r.data and "code" not in r.fingerprints for r in arm.results)
+        ],
+        "Release 0.1.0 scaled Fixup's q, k and v by B^(−1/2), not B^(−1/6), so run these again": [
+            arm.name for arm in arms if arm.results[0].has_superseded_fixup
         ],
         "Left out as repeats of a config and seed": [result.name for arm in arms for result in arm.repeats],
     }
     found = [f"{len(missing)} of {len(results)} trials have no result ({counts}), and are in no mean."] * bool(missing)
     found += [f"{text}: {_listed(names)}." for text, names in about_arms.items() if names]
-    if len({result.data["fingerprint"] for result in results if result.data}) > 1:
+    if not are_same_images(result.data for result in results if result.data):
         found.append("The trials did not all train and validate on the same images.")
     if any(result.data.get("val_split") == "test" for result in results):
         found.append("The scores are of the test set. To tune without it, set data.holdout.")

@@ -9,7 +9,7 @@ from typing import Any
 from ..data.dataset import Data
 from ..training.resolve import Plan
 from ..training.schedule import Schedule
-from .outcome import MARGIN
+from .outcome import are_clear_gains
 from .short_runs import ShortRun, train_briefly
 
 LOWEST_RATE, HIGHEST_RATE = 1e-4, 10.0
@@ -42,7 +42,8 @@ def miniature(schedule: Schedule, steps: int, peak: float) -> list[float]:
 
 
 def has_learned(run: ShortRun, steps: int) -> bool:
-    return len(run.losses) == steps and fmean(run.losses[-(steps // 4) :]) < (1 - MARGIN) * run.prior_loss
+    gains = [prior - loss for loss, prior in zip(run.losses, run.prior_losses, strict=True)]
+    return len(gains) == steps and are_clear_gains(gains[-(steps // 4) :], fmean(run.prior_losses))
 
 
 def bisect(trains_at: Callable[[float], bool]) -> dict[str, Any]:

@@ -50,9 +50,11 @@ class History:
     steps: int = 0
     clipped_steps: int = 0
     skipped_steps: int = 0
+    skipped_in_a_row: int = 0
     first_loss: float = math.nan
     best_recent_loss: float = math.inf
     recent_losses: list[float] = field(default_factory=list)
+    recent_gains: list[float] = field(default_factory=list)  # the prior's loss on each of those batches, less the loss
     bin_means: list[float] = field(default_factory=list)  # a coarse curve of the whole run
 
     @classmethod
@@ -61,14 +63,16 @@ class History:
         return cls(total_steps, SpikeCounter(window), SpikeCounter(window))
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "History":
+    def from_state(cls, state: dict[str, Any], prior_loss: float) -> "History":
         counters: dict[str, Any] = {name: SpikeCounter(**state[name]) for name in ("loss_spikes", "grad_spikes")}
+        if "recent_gains" not in state:  # of release 0.1.0
+            state = state | {"recent_gains": [prior_loss - loss for loss in state["recent_losses"]]}
         return cls(**state | counters)
 
     def state(self) -> dict[str, Any]:
         return asdict(self)
 
-    def add(self, loss: float, grad_norm: float, was_clipped: bool) -> None:
+    def add(self, loss: float, prior_loss: float, grad_norm: float, was_clipped: bool) -> None:
         place = self.steps % math.ceil(self.total_steps / _BINS)
         if place == 0:
             self.bin_means.append(0.0)
@@ -78,7 +82,10 @@ class History:
         self.steps += 1
         self.clipped_steps += was_clipped
         self.skipped_steps += not math.isfinite(grad_norm)
-        self.recent_losses = [*self.recent_losses, loss][-_tenth_of(self.total_steps, _RECENT_WINDOW) :]
+        self.skipped_in_a_row = 0 if math.isfinite(grad_norm) else self.skipped_in_a_row + 1
+        window = _tenth_of(self.total_steps, _RECENT_WINDOW)
+        self.recent_losses = [*self.recent_losses, loss][-window:]
+        self.recent_gains = [*self.recent_gains, prior_loss - loss][-window:]
         self.best_recent_loss = min(self.best_recent_loss, self.recent_loss)
         self.loss_spikes.add(loss)
         self.grad_spikes.add(grad_norm)

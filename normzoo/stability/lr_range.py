@@ -1,5 +1,6 @@
 """Ramps the learning rate up in one short run, to see where a design breaks."""
 
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ _LEAST_FALL = 0.02  # of the first loss; less is not learning
 
 def ramp(plan: Plan, data: Data, steps: int) -> dict[str, Any]:
     rates = np.geomspace(LOWEST_RATE, HIGHEST_RATE, steps).tolist()
-    losses, prior_loss = train_briefly(plan, data, rates, "Ramping the rate")
-    return read_ramp(rates[: len(losses)], losses, max(1, round(_SMOOTHING * steps)), prior_loss)
+    losses, prior_losses = train_briefly(plan, data, rates, "Ramping the rate")
+    return read_ramp(rates[: len(losses)], losses, max(1, round(_SMOOTHING * steps)), fmean(prior_losses))
 
 
 def read_ramp(rates: list[float], losses: list[float], window: int, prior_loss: float) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..models.description import find_gates
-from ..models.discovery import find_norms
+from ..models.discovery import find_gains, find_norms
 from ..models.layers.norms import DynamicTanh, ScaleNorm
 from .probes import OTHER, Readings, magnitude, ratio, whole
 
@@ -27,6 +27,9 @@ class BlockParameters:
         self.groups: dict[str, list[nn.Parameter]] = {label: [] for label in (*blocks, OTHER)}
         for parameter in model.parameters():
             self.groups[label_of.get(parameter, OTHER)].append(parameter)
+
+        gains = set(find_gains(model).values())
+        self._matrices = [p for p in model.parameters() if p.ndim > 1 and p not in gains]
 
         watched = [("gate", values) for _, _, values in find_gates(model)]
         for norm in (found.module for found in find_norms(model)):
@@ -60,7 +63,7 @@ class BlockParameters:
         return readings
 
     def copy_matrices(self) -> dict[nn.Parameter, Tensor]:
-        return {p: p.detach().clone() for group in self.groups.values() for p in group if p.ndim > 1}
+        return {p: p.detach().clone() for p in self._matrices}
 
     def read_update(self, before: dict[nn.Parameter, Tensor]) -> Readings:
         """Of the matrices alone: norm gains, which start at 1, would swamp the denominator."""

@@ -117,7 +117,7 @@ class _Recorder(TorchFunctionMode):
             after(module, lambda _, update, n=name, e=extends_stream: self.branch(n, update, e))  # type: ignore[misc]
         for module in block.modules():
             if isinstance(module, Residual):
-                hooks.enter_context(module.register_forward_pre_hook(lambda _, inputs: self.set_stream(inputs[0])))
+                hooks.enter_context(module.register_forward_pre_hook(self.set_stream))
             elif isinstance(module, DynamicTanh):
                 after(module, lambda inputs, _, norm=module: self.saturation(norm, inputs[0]))  # type: ignore[misc]
         if isinstance(block, Block) and block.modulation is not None and block.adaln_gate_positions():
@@ -127,8 +127,8 @@ class _Recorder(TorchFunctionMode):
         if self.label is not None:
             self.readings[probe][self.label] = value
 
-    def set_stream(self, stream: Tensor) -> None:
-        self.stream = stream
+    def set_stream(self, residual: Residual, inputs: Sequence[Any]) -> None:
+        self.stream = widen(inputs[0]) * residual.skip
 
     def record_stream(self, stream: Tensor) -> None:
         self.record("stream_rms", magnitude(stream) / stream.numel() ** 0.5)
@@ -140,7 +140,7 @@ class _Recorder(TorchFunctionMode):
 
     def enter(self, label: str, inputs: Sequence[Any]) -> None:
         # A copy, because some blocks work in place.
-        self.stream = self.block_input = inputs[0].clone() if inputs and isinstance(inputs[0], Tensor) else None
+        self.stream = self.block_input = widen(inputs[0]).clone() if inputs and isinstance(inputs[0], Tensor) else None
         if not self.readings and self.stream is not None:
             self.label = INPUT
             self.record_stream(self.stream)
@@ -173,23 +173,37 @@ class _Recorder(TorchFunctionMode):
             self.record("attn_max_logit", earlier if math.isnan(earlier) or earlier >= largest else largest)
         else:
             self.record("attn_max_logit", largest)
-            self.record("attn_entropy", torch.special.entr(widen(logits).softmax(dim=-1)).sum(dim=-1).mean().item())
+            entropies = torch.special.entr(widen(logits).softmax(dim=-1)).sum(dim=-1)
+            self.record("attn_entropy", entropies[~logits.isneginf().all(dim=-1)].mean().item())  # a row may be masked
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.label is not None and func is F.scaled_dot_product_attention:
             self.attention(_fused_logits(*args, **kwargs))
         elif self.label is not None and func in _SOFTMAXES:
-            axis = args[1] if len(args) > 1 else kwargs.get("dim")
-            if args[0].ndim == 4 and axis in (-1, 3):
-                self.attention(args[0])
+            given = dict(zip(("input", "dim"), args, strict=False)) | kwargs
+            if given["input"].ndim == 4 and given.get("dim") in (-1, 3):
+                self.attention(given["input"])
         return func(*args, **kwargs)
 
 
 def _fused_logits(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *rest: Any, **options: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
-    logits = widen(query) @ widen(key).transpose(-2, -1) * (options.get("scale") or query.shape[-1] ** -0.5)
+    """Returns what `scaled_dot_product_attention` hands its softmax, in fp32 or wider as the kernel has it."""
+    if enable_gqa:
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
+    with torch.autocast(query.device.type, enabled=False):
+        logits = widen(query) @ widen(key).mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        logits = logits.masked_fill(logits.new_ones(logits.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
     if attn_mask is None:
         return logits
     return logits.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else logits + attn_mask

@@ -13,6 +13,7 @@ from .probes import undisturbed
 
 MAX_ITERATIONS = 50
 TOLERANCE = 0.01  # of the residual, relative to the eigenvalue
+NO_SYNCHRONIZED_SHARPNESS = "Sharpness needs a second derivative, and synchronised BatchNorm has none"
 
 
 def top_eigenvalue(multiply: Callable[[Tensor], Tensor], like: Tensor) -> float:
@@ -54,6 +55,8 @@ def _adam_scaling(optimizer: Optimizer | None, parameters: Sequence[Tensor]) -> 
 
 
 def measure_sharpness(model: nn.Module, loss: Callable[[], Tensor], optimizer: Optimizer | None) -> dict[str, float]:
+    if any(isinstance(module, nn.SyncBatchNorm) and module.training for module in model.modules()):
+        raise ValueError(NO_SYNCHRONIZED_SHARPNESS + ".")
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # The fused attention kernels have no second derivative.
     with undisturbed(model), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):

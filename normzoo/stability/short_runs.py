@@ -19,7 +19,7 @@ _HOPELESS = 100  # times the first loss
 
 class ShortRun(NamedTuple):
     losses: list[float]  # fewer than the rates if it was hopeless
-    prior_loss: float
+    prior_losses: list[float]  # on the same batches
 
 
 def train_briefly(plan: Plan, data: Data, rates: Sequence[float], title: str) -> ShortRun:
@@ -29,13 +29,14 @@ def train_briefly(plan: Plan, data: Data, rates: Sequence[float], title: str) ->
     model = create_trainable_model(config, plan.source, plan.inputs, data.classes)
     task, size = create_task(config, plan.inputs, model), config.train.batch_size
     batches = TrainBatches(data.train, plan.inputs, config.augment, config.seed, size, slice(0, size))
-    learner = Learner(model, task, config, accelerator, batches)
+    learner = Learner(model, task, task.prior(data), config, accelerator, batches)
     workers = hardware.choose_workers(config.data.workers, data.is_streamed)
     loaded = batches.load(range(1, len(rates) + 1), workers, accelerator.device)
-    losses = []
+    losses, prior_losses = [], []
     for step, batch in enumerate(with_progress(loaded, title, len(rates)), 1):
         update = learner.update(step, task.examples(batch, batches.draws(step)), rates[step - 1])
         losses.append(update.loss if update.is_finite else math.inf)
+        prior_losses.append(update.prior_loss)
         if losses[-1] > _HOPELESS * losses[0] or not update.is_finite:
             break
-    return ShortRun(losses, task.prior(data).train_loss)
+    return ShortRun(losses, prior_losses)

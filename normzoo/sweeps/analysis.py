@@ -89,7 +89,9 @@ class Curve:
 
     @functools.cached_property
     def best(self) -> Point | None:
-        return min((point for point in self.points if point.loss), key=lambda point: point.mean, default=None)
+        """The lowest mean loss. Where every seed failed, that is no achievement, so such a point comes last."""
+        scored = (point for point in self.points if point.loss)
+        return min(scored, key=lambda point: (point.failed == len(point.losses), point.mean), default=None)
 
     @property
     def lr_sensitivity(self) -> float | None:
@@ -169,12 +171,10 @@ class ArmAnalysis:
         points = self.curves[warmup_steps].points if warmup_steps in self.curves else []
         return next((point for point in points if point.lr == lr), None)
 
-    @property
-    def loss_scale(self) -> tuple[object, ...]:
-        """Arms that differ in these have losses of different things."""
-        config = self.results[0].record.config
-        keys = ("data.name", "data.classes", "data.class_seed", "diffusion.objective")
-        return (*(config.get(key) for key in keys), config.get("model.learn_sigma") is False)
+    def is_comparable_with(self, other: "ArmAnalysis") -> bool:
+        """Returns whether the two losses are of one task, on the same validation images."""
+        ours, theirs = (max(arm.results, key=lambda result: len(result.data)) for arm in (self, other))
+        return ours.task == theirs.task and ours.validates_as(theirs)
 
 
 class Analysis:
@@ -201,7 +201,7 @@ class Analysis:
     def difference(self, arm: ArmAnalysis, point: Point | None = None) -> Estimate | None:
         """From the baseline at the same warmup and rate; without a point, of each at its own best."""
         baseline = self.baseline_of(arm)
-        if baseline is None or baseline is arm or baseline.loss_scale != arm.loss_scale:
+        if baseline is None or baseline is arm or not arm.is_comparable_with(baseline):
             return None
         ours, theirs = (point, baseline.point(point.warmup_steps, point.lr)) if point else (arm.best, baseline.best)
         return ours.difference_from(theirs) if ours and theirs else None

@@ -6,17 +6,19 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ..config.layers import parse_overrides
 from ..config.loading import Origins, load_config
-from ..config.schema import ALTERNATIVES, Config, DataConfig
+from ..config.schema import ALTERNATIVES, WARMUP_KEYS, Config, DataConfig
 from ..config.values import is_null
 from ..errors import UserError
 from ..models.options import OPTION_NAMES
 from ..terminal import with_progress
 from ..training import hardware
-from ..training.resolve import Plan, is_refusal, resolve
-from ..training.run_folder import RunFolder, differences, fingerprints
+from ..training.fingerprints import fingerprints
+from ..training.resolve import Built, Plan, is_refusal, resolve
+from ..training.run_folder import RunFolder, differences
 from .sweep_file import Cell, SweepFile
 from .trials import TrialRecord, changes_result, find_runs, identity, label, settings, with_trial_defaults
 
@@ -42,7 +44,7 @@ class SweepPlan:
     def __init__(self, sweep: SweepFile, overrides: Sequence[str], out: Path | None, workers: int | None) -> None:
         self.sweep = sweep
         self._fixed = [*sweep.fixed_arguments, *_clearing_alternatives(overrides)]
-        self._checked: dict[str, dict[str, str]] = {}
+        self._checked: dict[str, Built] = {}
         self._gpu_threads = max(1, hardware.cores_per_process() // (workers or hardware.gpu_count() or 1))
         cells = sweep.cells()
         self._check_varied(cells)
@@ -118,12 +120,14 @@ class SweepPlan:
         trials: dict[str, Trial] = {}
         for plan, record in planned:
             cell, key = record.parameters, identity(record.config, root_varies)
-            if key in trials:
-                self.repeats += 1
-                continue
+            meaning = identity(_spelt_out(plan, record), root_varies)
             path = folders.get(key) or self._new_folder("trials", cell, key)
+            if meaning in trials:
+                self.repeats += 1
+                if trials[meaning].folder.config.exists() or not RunFolder(path).config.exists():
+                    continue  # else this spelling is the one that has run
             plan = replace(plan, config=plan.config.model_copy(update={"out": str(path)}))
-            trials[key] = Trial(cell, plan, RunFolder(path), record, 0)
+            trials[meaning] = Trial(cell, plan, RunFolder(path), record, 0)
         # Seed by seed, so that a sweep that is cut short has whole grids.
         return sorted(trials.values(), key=lambda trial: trial.plan.config.seed)
 
@@ -140,15 +144,19 @@ class SweepPlan:
         return [path for path in self._outside_the_plan() if RunFolder(path).config.exists()]
 
     def _check_base_is_unchanged(self) -> None:
-        """A started trial that the sweep has dropped must still be what its parameters would give."""
+        """A started trial, even one that the sweep has dropped, must still be what its parameters would give."""
+        for trial in self.trials:
+            trial.folder.check_same_inputs({"code": trial.plan.code.fingerprint})
         configs = [trial.record.config for trial in self.trials]
         varying = {key for config in configs for key in config if config[key] != configs[0].get(key)}
         for path in self.dropped():
             record = self._earlier[path]
             try:
-                now = self._resolve(record.parameters).config.flat()
+                plan = self._resolve(record.parameters)
             except UserError as error:
                 raise UserError(f"{path} does not fit this sweep. Choose another --out.\n{error}") from None
+            RunFolder(path).check_same_inputs({"code": plan.code.fingerprint})
+            now = plan.config.flat()
             is_same_cell = any(record.parameters.keys() == trial.cell.keys() for trial in self.trials)
             free = () if is_same_cell else varying.union(*(group for group in ALTERNATIVES if varying & set(group)))
             changed = {key for key in (*settings(record.config), *settings(now)) if key not in free}
@@ -172,10 +180,11 @@ class SweepPlan:
         sizes: dict[Path, int] = {}
         for index, trial in enumerate(self.trials):
             config, source = trial.plan.config, trial.plan.source
-            key = (config.data.model_dump_json(), config.model.pretrained and (source.name, source.weights_file))
+            weights = config.model.pretrained and (source.name, source.weights_file)
+            key = (config.data.model_dump_json(), weights, trial.plan.code.fingerprint)
             if key not in records:
                 records[key] = trial.plan.inputs_record(load(config.data))
-            trial.folder.check_same_data(records[key])
+            trial.folder.check_same_inputs(fingerprints(records[key]))
             self.trials[index] = replace(trial, record=replace(trial.record, fingerprints=fingerprints(records[key])))
             sizes[trial.folder.path] = records[key]["train_images"]
         self.settle_schedules(lambda trial: sizes[trial.folder.path])
@@ -192,6 +201,19 @@ class SweepPlan:
                 folder.trial.unlink(missing_ok=True)
                 with contextlib.suppress(OSError):  # another shard was quicker
                     path.rmdir()
+
+
+def _spelt_out(plan: Plan, record: TrialRecord) -> dict[str, Any]:
+    """Returns the flat config with what its defaults came to, so that two spellings of one trial are equal."""
+    config = record.config | plan.built.settled
+    if images := plan.expected_train_images():
+        try:
+            schedule = plan.schedule(images)
+        except UserError as error:
+            raise _in_trial(record.parameters, error) from None
+        config |= dict.fromkeys(["train.epochs", *WARMUP_KEYS])
+        config |= {"train.steps": schedule.steps, "optim.warmup_steps": schedule.warmup_steps}
+    return {key: float(value) if type(value) is int and abs(value) < 2**53 else value for key, value in config.items()}
 
 
 def _in_trial(cell: Cell, error: UserError) -> UserError:

@@ -11,9 +11,15 @@ from typing import Any
 from ..config.schema import DEFAULTS
 from ..errors import UserError
 from ..stability.outcome import ENDED, objective
-from ..training.run_folder import RunFolder, fingerprints
+from ..training.fingerprints import Fingerprints, are_same_images, conflicts, fingerprints
+from ..training.run_folder import RunFolder
 from ..training.schedule import create_schedule
 from .trials import AXES, TrialRecord, changes_result, find_runs, label, settings
+
+_CHOOSE_VALIDATION_IMAGES = [
+    f"data.{name}"
+    for name in ("name", "root", "classes", "class_seed", "holdout", "val_split", "val_size", "subset_seed")
+]
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,31 @@ class Result:
         return self.record.config["optim.lr"]
 
     @property
-    def fingerprints(self) -> dict[str, str | None] | None:
-        return fingerprints(self.data) if self.data else self.record.fingerprints
+    def fingerprints(self) -> Fingerprints:
+        return fingerprints(self.data) if self.data else self.record.known_fingerprints
+
+    @property
+    def task(self) -> tuple[object, ...]:
+        """Runs that differ in these have losses of different things."""
+        config = self.record.config
+        pixels = [config.get(f"model.{name}") for name in ("img_size", "in_chans")]
+        diffusion = (config.get("diffusion.objective"), config.get("model.learn_sigma") is False, pixels)
+        return (self.data.get("classes"), diffusion if diffusion[0] else None)
+
+    def validates_as(self, other: "Result") -> bool:
+        """Returns whether both are scored on the same images. Without a fingerprint of those, the configs decide."""
+        if "val_fingerprint" in self.data and "val_fingerprint" in other.data:
+            return self.data["val_fingerprint"] == other.data["val_fingerprint"]
+        if self.data and other.data and are_same_images([self.data, other.data]):
+            return True
+        return all(self.record.config.get(key) == other.record.config.get(key) for key in _CHOOSE_VALIDATION_IMAGES)
+
+    @property
+    def has_superseded_fixup(self) -> bool:
+        """Whether release 0.1.0, which recorded no version, initialised attention by its own Fixup rule."""
+        config = self.record.config
+        has_attention = "convnext" not in config.get("model.name", "")
+        return config.get("model.init") == "fixup" and has_attention and bool(self.data) and "version" not in self.data
 
     @property
     def loss(self) -> float | None:
@@ -99,38 +128,52 @@ def _read(folder: RunFolder, name: str) -> Result:
 
 
 def group_into_arms(results: Sequence[Result]) -> list[Arm]:
-    """By the whole config, the images and the weights, so that runs which differ in those are never averaged."""
-    configs = [
-        json.dumps(
-            {key: value for key, value in settings(result.record.config).items() if key not in AXES}, sort_keys=True
-        )
-        for result in results
-    ]
-    # A trial that never read its data joins one that did.
-    known = {
-        config: result.fingerprints for config, result in zip(configs, results, strict=True) if result.fingerprints
-    }
-    groups: dict[str, list[Result]] = {}
-    for config, result in zip(configs, results, strict=True):
-        groups.setdefault(f"{config} {result.fingerprints or known.get(config)}", []).append(result)
-    rows = [_described(members) for members in groups.values()]
+    """By the whole config, the images, the weights and the code, so that runs which differ are never averaged."""
+    by_config: dict[str, list[Result]] = {}
+    for result in results:
+        config = {key: value for key, value in settings(result.record.config).items() if key not in AXES}
+        root = result.record.parameters.get("data.root")
+        by_config.setdefault(json.dumps([config, root, result.has_superseded_fixup], sort_keys=True), []).append(result)
+    groups = [group for members in by_config.values() for group in _split_by_inputs(members)]
+    rows = [_described(members) for members in groups]
     keys = _naming_keys(rows, [key for result in results for key in _swept_keys(result.record)])
     arms = []
-    for row, members in zip(rows, groups.values(), strict=True):
+    for row, members in zip(rows, groups, strict=True):
         own = {key: row[key] for key in keys if key in row}
-        is_one_word = len(keys) == 1 and keys[0] not in ("images", "weights")
+        is_one_word = len(keys) == 1 and keys[0] not in ("images", "weights", "code", "fixup_of")
         is_one_word = is_one_word and isinstance(members[0].record.config.get(keys[0]), str | None)
         name = (own.get(keys[0]) if is_one_word else label(own)) or ("default" if keys else "all")
         arms.append(Arm(name, own, members))
     return arms
 
 
+def _split_by_inputs(results: list[Result]) -> list[list[Result]]:
+    """A run that knows fewer fingerprints joins the one group that it fits. A trial that never started joins any."""
+    groups: list[tuple[Fingerprints, list[Result]]] = []
+    for result in sorted(results, key=lambda result: -len(result.fingerprints)):
+        own = result.fingerprints
+        fitting = [members for known, members in groups if not conflicts(known, own)]
+        if len(fitting) > 1 and result.data:
+            fitting = [members for known, members in groups if known == own]
+        if fitting:
+            fitting[0].append(result)
+        else:
+            groups.append((own, [result]))
+    places = {id(result): place for place, result in enumerate(results)}
+    ordered = [sorted(members, key=lambda result: places[id(result)]) for _, members in groups]
+    return sorted(ordered, key=lambda members: places[id(members[0])])
+
+
 def _described(members: list[Result]) -> dict[str, str]:
     record = members[0].record
-    read = next((result.fingerprints for result in members if result.fingerprints), {})
+    read = max((result.fingerprints for result in members), key=len)
     values = DEFAULTS | record.config
     texts = {key: spell(value) for key, value in values.items() if key not in AXES and changes_result(key)}
     texts |= {key: text for key, text in record.parameters.items() if key in ("config", "data.root")}
+    texts |= {"fixup_of": "0.1.0"} if members[0].has_superseded_fixup else {}
+    read = {"images": read.get("images") or read.get("image_sizes")} | {
+        key: read.get(key) for key in ("weights", "code")
+    }
     return texts | {name: fingerprint[:8] for name, fingerprint in read.items() if fingerprint}
 
 

@@ -11,9 +11,12 @@ from ..config.loading import Origins
 from ..config.schema import DEFAULTS, WARMUP_KEYS, Config
 from ..errors import UserError
 from ..files import write_text
+from ..training.fingerprints import Fingerprints
 from ..training.run_folder import FORMAT_VERSION, RunFolder, is_harmless
 
 AXES = ("seed", "optim.lr", *WARMUP_KEYS)  # trials that differ in these alone form an arm
+_OFF_AT_ZERO = {*WARMUP_KEYS, "optim.clip_grad", "train.ema"}
+_OFF_AT_ZERO |= {f"augment.{name}" for name in ("randaugment", "erasing", "mixup", "cutmix")}
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,14 @@ class TrialRecord:
     warmup_steps: int | None = None
     refused: str | None = None
     error: str | None = None
-    fingerprints: dict[str, str | None] | None = None  # once the data has been read
+    fingerprints: Fingerprints | None = None  # once the data has been read
+
+    @property
+    def known_fingerprints(self) -> Fingerprints:
+        stored = dict(self.fingerprints or {})
+        if stored and "image_sizes" not in stored:  # of release 0.1.0
+            stored["image_sizes"] = stored.pop("images")
+        return stored
 
     def write(self, folder: RunFolder) -> None:
         folder.path.mkdir(parents=True, exist_ok=True)
@@ -54,7 +64,7 @@ def settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in config.items()
-        if value != DEFAULTS.get(key) and (value or key not in WARMUP_KEYS) and changes_result(key)
+        if value != DEFAULTS.get(key) and (value or key not in _OFF_AT_ZERO) and changes_result(key)
     }
 
 

@@ -13,7 +13,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..config.loading import import_modules
 from ..config.schema import DataConfig
 from ..data.dataset import Data, load_data
 from ..errors import UserError
@@ -106,7 +105,7 @@ def _serve(connection: Connection, gpu: str | None, environment: dict[str, str])
 
 def _run(trial: Trial, load: Any) -> Ending:
     try:
-        import_modules(trial.plan.config.imports, trial.plan.origins)
+        trial.plan.code.load()
         summary = train(trial.plan, trial.folder.path.name, resume=True, load=load)
         return Ending(summary["status"], summary)
     except FolderInUseError as error:

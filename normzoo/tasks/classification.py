@@ -1,7 +1,9 @@
 """Classification: cross-entropy with smoothing, mixed labels and z-loss."""
 
 import numpy as np
+import torch
 import torch.nn.functional as F
+from scipy.special import entr
 from torch import Tensor, nn
 
 from ..data.batches import Batch
@@ -38,14 +40,29 @@ class Classification(Task):
         }
 
     def prior(self, data: Data) -> Prior:
-        train, val = (np.bincount(s.labels, minlength=len(data.classes)) / len(s) for s in (data.train, data.val))
-        smoothing, commonest = self.config.train.label_smoothing, float(val.max())
+        train, val = (np.bincount(split.labels, minlength=len(data.classes)) for split in (data.train, data.val))
+        smoothing, commonest = self.config.train.label_smoothing, float(val.max()) / len(data.val)
         # Four standard errors above always naming the commonest class.
         chance = commonest + max(0.02, 4 * (commonest * (1 - commonest) / len(data.val)) ** 0.5)
-        smoothed = (1 - smoothing) * train + smoothing / len(train)
-        return Prior("the class prior's", _entropy(smoothed), "loss", _entropy(val), chance)
+        smoothed = (1 - smoothing) * train / train.sum() + smoothing / len(train)
+        logits = torch.from_numpy(smoothed).float().clamp_min(1e-30).log()
+
+        def batch_loss(examples: Examples) -> Tensor:
+            return self.loss(lambda images: logits.to(images.device).expand(len(images), -1), examples)
+
+        val_losses = _best_guess_losses(train, val, data.val.labels)
+        return Prior("the class prior's", float(entr(smoothed).sum()), batch_loss, "loss", val_losses, chance)
 
 
-def _entropy(shares: np.ndarray) -> float:
-    present = shares[shares > 0]
-    return float(-(present * np.log(present)).sum())
+def _best_guess_losses(train_counts: np.ndarray, val_counts: np.ndarray, labels: np.ndarray) -> Tensor:
+    """Returns each validation image's loss under the best guess that knows neither the image nor its label.
+
+    The guesses are equal shares, the training set's shares, and the shares among the other validation images.
+    """
+    classes = len(train_counts)
+    guesses = (
+        np.full(len(labels), 1 / classes),
+        train_counts[labels] / train_counts.sum(),
+        (val_counts[labels] - 1 + 0.5) / (len(labels) - 1 + 0.5 * classes),
+    )
+    return min((-torch.from_numpy(shares).log() for shares in guesses), key=lambda losses: losses.mean().item())

@@ -67,11 +67,13 @@ class Diffusion(Task):
     def prior(self, data: Data) -> Prior:
         some = data.val.take(np.arange(0, len(data.val), -(-len(data.val) // _PRIOR_IMAGES)))
         power = self.inputs.normalize(EvalBatches(some, self.inputs, len(some)).build(0).images).square().mean().item()
-        train, val = (
-            best_multiple_mse(self.settings.objective, power, _validation_times(range(count))).mean().item()
-            for count in (10_000, len(data.val))
-        )
-        return Prior("that of the best multiple of the noisy input", train, "mse", val)
+        objective = self.settings.objective
+        train, val = (best_multiple_mse(objective, power, _validation_times(range(n))) for n in (10_000, len(data.val)))
+
+        def batch_loss(examples: Examples) -> Tensor:
+            return best_multiple_mse(objective, examples["images"].square().mean(), examples["time"]).mean()
+
+        return Prior("that of the best multiple of the noisy input", train.mean().item(), batch_loss, "mse", val)
 
     def draw_samples(self, model: Any, path: Path) -> Path | None:
         columns = self.settings.grid_per_class

@@ -46,12 +46,12 @@ def _timesteps(uniform: Tensor) -> Tensor:
     return (uniform * TIMESTEPS).long().clamp(max=TIMESTEPS - 1)
 
 
-def best_multiple_mse(objective: str, power: float, uniform: Tensor) -> Tensor:
+def best_multiple_mse(objective: str, power: float | Tensor, uniform: Tensor) -> Tensor:
     """The error of the best prediction c · noisy image at each noise level, for pixels of mean square `power`."""
     if objective == "flow":
         t = uniform
         return power + 1 - (t * power - (1 - t)).square() / (t.square() * power + (1 - t).square())
-    signal, noise = (_SCHEDULE[name][_timesteps(uniform)].square() for name in ("signal", "noise"))
+    signal, noise = (_SCHEDULE[name].to(uniform)[_timesteps(uniform)].square() for name in ("signal", "noise"))
     return signal * power / (signal * power + noise)
 
 

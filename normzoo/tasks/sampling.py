@@ -1,4 +1,4 @@
-"""Draws images from a trained DiT, with diffusers' samplers and classifier-free guidance."""
+"""Draws images from a trained DiT, with diffusers' schedulers and classifier-free guidance."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -52,18 +52,27 @@ def _scheduler(config: DiffusionConfig, learned_variance: bool) -> Any:
         scheduler = diffusers.FlowMatchEulerDiscreteScheduler(num_train_timesteps=TIMESTEPS)
         scheduler.set_timesteps(sigmas=np.linspace(1, 0, config.sample_steps, endpoint=False).tolist())
         return scheduler
-    schedule = {"num_train_timesteps": TIMESTEPS, "beta_start": BETA_START, "beta_end": BETA_END}
-    if sampler == "ddim":
-        scheduler = diffusers.DDIMScheduler(**schedule, timestep_spacing="trailing")
-        scheduler.set_timesteps(config.sample_steps)
-        return scheduler
     scheduler = diffusers.DDPMScheduler(
-        **schedule, variance_type="learned_range" if learned_variance else "fixed_small"
+        TIMESTEPS, BETA_START, BETA_END, variance_type="learned_range" if learned_variance else "fixed_small"
     )
-    # As DiT respaces: evenly, with both ends.
-    steps = np.linspace(TIMESTEPS - 1, 0, config.sample_steps).round().astype(int)
+    if sampler == "ddim":  # evenly, from the last step down; the step from the lowest of them gives the image
+        steps = np.linspace(TIMESTEPS, 0, config.sample_steps, endpoint=False).round().astype(int) - 1
+    else:
+        # As DiT respaces: evenly, with both ends.
+        steps = np.linspace(TIMESTEPS - 1, 0, config.sample_steps).round().astype(int)
     scheduler.set_timesteps(timesteps=steps.tolist())
     return scheduler
+
+
+def _ddim_step(scheduler: Any, noise: Tensor, t: Tensor, x: Tensor) -> Tensor:
+    """Returns x at the next of the scheduler's time steps.
+
+    diffusers' DDIM goes back by 1000 // steps instead, which is that step only if the count divides 1,000.
+    """
+    following = int(scheduler.previous_timestep(t))
+    now, then = float(scheduler.alphas_cumprod[t]), float(scheduler.alphas_cumprod[following]) if following >= 0 else 1
+    image = ((x - (1 - now) ** 0.5 * noise) / now**0.5).clamp(-1, 1)
+    return then**0.5 * image + ((1 - then) / (1 - now)) ** 0.5 * (x - now**0.5 * image)
 
 
 def guided(model: Any, x: Tensor, t: Tensor, labels: Tensor, config: DiffusionConfig) -> Tensor:
@@ -92,7 +101,7 @@ def _sample_batch(model: Any, labels: Tensor, indices: range, config: DiffusionC
             x = scheduler.step(-guided(model, x, 1 - t / TIMESTEPS, labels, config), t, x).prev_sample
         elif sampler == "ddim":
             prediction = guided(model, x, t, labels, config)[:, :channels]
-            x = scheduler.step(prediction, t, x, use_clipped_model_output=True).prev_sample
+            x = _ddim_step(scheduler, prediction, t, x)
         else:
             x = scheduler.step(guided(model, x, t, labels, config), t, x, generator=noise).prev_sample
     if not x.isfinite().all():

@@ -15,13 +15,15 @@ from ..config.schema import Config
 from ..data.batches import TrainBatches
 from ..data.draws import generator
 from ..errors import UserError
+from ..models.discovery import batch_norms
 from ..models.layers.norms import ActNorm
 from ..models.vit import VisionTransformer
+from ..stability.outcome import Prior
 from ..stability.probes import scratch_buffers, whole
 from ..tasks.base import Examples, Task
 from . import hardware, launcher, sharding
 from .ema import Ema
-from .optimizer import create_optimizer, orthogonalizing_in_fp32, set_learning_rate
+from .optimizer import adopt_saved_groups, create_optimizer, orthogonalizing_in_fp32, set_learning_rate
 from .passes import count_passes
 from .ranks import Ranks
 
@@ -31,14 +33,18 @@ EAGER_STEPS = 3
 
 class Update(NamedTuple):
     loss: float
+    prior_loss: float  # on the same batch
     grad_norm: float  # before clipping
     is_finite: bool  # if not, the weights and running statistics were left as they were
     was_clipped: bool
 
 
 class Learner:
-    def __init__(self, model: Any, task: Task, config: Config, accelerator: Accelerator, batches: TrainBatches) -> None:
+    def __init__(
+        self, model: Any, task: Task, prior: Prior, config: Config, accelerator: Accelerator, batches: TrainBatches
+    ) -> None:
         self.task = task
+        self.prior = prior
         self.config = config
         self.accelerator = accelerator
         self.ranks = Ranks(accelerator)
@@ -60,7 +66,7 @@ class Learner:
             # Autocast is applied in `_forward`, so that the model itself still runs in fp32 for the sharpness.
             accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         self.last_inputs: list[tuple[Tensor, ...]] = []  # the model's arguments in each pass of the last update
-        self._statistics = [buffer for module in _batch_norms(self.model) for buffer in module.buffers()]
+        self._statistics = [buffer for module in batch_norms(self.model) for buffer in module.buffers()]
         self.ema = Ema(self.model, config.train.ema) if config.train.ema else None
 
     @torch.no_grad()
@@ -124,9 +130,9 @@ class Learner:
         accelerator.unscale_gradients()
         parameters = [parameter for parameter in self.model.parameters() if parameter.grad is not None]
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
-        mean_loss, grad_norm = torch.stack([accelerator.reduce(loss, "mean"), whole(norm)]).tolist()
-        # fp16's loss scaler overflows on purpose now and then, and skips that step itself.
-        is_finite = math.isfinite(mean_loss) and (math.isfinite(grad_norm) or accelerator.scaler is not None)
+        losses = accelerator.reduce(torch.stack([loss, self.prior.batch_loss(examples)]), "mean")
+        mean_loss, prior_loss, grad_norm = torch.cat([losses, whole(norm)[None]]).tolist()
+        is_finite = math.isfinite(mean_loss) and (math.isfinite(grad_norm) or self._may_be_scalers_overflow())
         limit = self.config.optim.clip_grad or math.inf
         is_clipped = is_finite and limit < grad_norm < math.inf
         if is_clipped:
@@ -140,7 +146,11 @@ class Learner:
                 self.ema.update(step)
         elif statistics:
             torch._foreach_copy_(self._statistics, statistics)
-        return Update(mean_loss, grad_norm, is_finite, is_clipped)
+        return Update(mean_loss, prior_loss, grad_norm, is_finite, is_clipped)
+
+    def _may_be_scalers_overflow(self) -> bool:
+        """fp16's loss scaler overflows on purpose now and then, and skips that step itself. At 1 it is not to blame."""
+        return self.accelerator.scaler is not None and self.accelerator.scaler.get_scale() > 1
 
     def weights(self, averaged: bool = False) -> dict[str, Tensor]:
         """Whole. As with `state`, every rank must ask."""
@@ -158,6 +168,7 @@ class Learner:
 
     def load(self, state: dict[str, Any]) -> None:
         sharding.load_model_state(self.model, state["model"])
+        adopt_saved_groups(self.optimizer, state["optimizer"], self.model, self.config.optim)
         sharding.load_optimizer_state(self.optimizer, state["optimizer"])
         if self.ema is not None:
             self.ema.load(state["model_ema"])
@@ -165,12 +176,8 @@ class Learner:
             self.accelerator.scaler.load_state_dict(state["scaler"])
 
 
-def _batch_norms(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
-
-
 def _with_synchronized_statistics(model: nn.Module, accelerator: Accelerator) -> Any:
-    if accelerator.num_processes == 1 or not _batch_norms(model):
+    if accelerator.num_processes == 1 or not batch_norms(model):
         return model
     if accelerator.device.type != "cuda":
         raise UserError("BatchNorm can be synchronised on CUDA only; here each process would have its own statistics.")

@@ -7,20 +7,20 @@ import threading
 import time
 from typing import Any
 
-import torch
 from accelerate import Accelerator
 from torch import nn
 
 from ..data.batches import EvalBatches, TrainBatches
 from ..data.dataset import Data
 from ..files import flush_to_disk
-from ..stability.outcome import Failure
+from ..stability.outcome import Failure, objective
 from ..tasks import create_task
 from ..tasks.base import Examples
 from ..terminal import say
 from . import hardware
+from .calibration import calibrate_norms
 from .checkpoints import checkpoint_name, save_checkpoint
-from .evaluation import evaluate
+from .evaluation import gain_over_prior, mean_scores, score_images
 from .learner import Learner, Update
 from .progress import TrainingProgress
 from .ranks import Ranks
@@ -31,6 +31,7 @@ from .tracking import Tracker
 from .watch import Watch
 
 _VALIDATIONS_PER_RUN = 5
+_SHOWN = ("/loss", "/top1", "/mse")
 
 
 class Loop:
@@ -47,8 +48,9 @@ class Loop:
         rows = slice(rank * share, (rank + 1) * share)
         self.batches = TrainBatches(data.train, plan.inputs, config.augment, config.seed, config.train.batch_size, rows)
         self.val_batches = EvalBatches(data.val, plan.inputs, share // config.train.accumulation)
-        self.learner = Learner(model, self.task, config, accelerator, self.batches)
-        self.watch = Watch(self.learner, config.monitor, self.schedule, self.task.prior(data))
+        self.prior = self.task.prior(data)
+        self.learner = Learner(model, self.task, self.prior, config, accelerator, self.batches)
+        self.watch = Watch(self.learner, config.monitor, self.schedule)
         self.workers = hardware.choose_workers(config.data.workers, data.is_streamed)
         self.eval_every = config.train.eval_every or max(
             self.schedule.steps_per_epoch, math.ceil(self.schedule.steps / _VALIDATIONS_PER_RUN)
@@ -80,6 +82,10 @@ class Loop:
     def run(self, tracker: Tracker | None, stop: threading.Event) -> str:
         """Trains to the end, or until it cannot go on. Returns the run's status."""
         config, total = self.config, self.schedule.steps
+        if self.step == total or self.watch.suspects_collapse:  # it was killed between its verdict and its summary
+            self.results |= self._validate()
+            if failure := self.watch.verdict(self.results, self.step == total):
+                return self._fail(failure)
         steps = range(self.step + 1, total + 1)
         batches = self.batches.load(steps, self.workers, self.accelerator.device)
         with self.progress.line, contextlib.closing(batches):
@@ -108,7 +114,7 @@ class Loop:
         if not update.is_finite:
             self._checkpoint(before_failure=True)  # the update was not applied, so this is the state before it
             self.step = step
-            self._log(metrics, tracker, with_samples=False)
+            self._log(metrics | self._objective("diverged", {}), tracker, with_samples=False)
             return Failure("diverged", f"the {'gradient' if math.isfinite(update.loss) else 'loss'} is not finite")
 
         self.step, is_last = step, step == self.schedule.steps
@@ -118,13 +124,22 @@ class Loop:
         failure = self.watch.verdict(scores, is_last)
         if not math.isfinite(scores.get("val/loss", 0.0)):
             failure = Failure("diverged", "the validation loss is not finite")
+        if scores or failure:
+            metrics |= self._objective(failure.status if failure else "completed", scores)
         if step == 1 or step % self.config.log.every == 0 or probes or scores or failure:
             metrics |= self.watch.history.metrics() | scores | probes
             self._log(metrics, tracker, with_samples=validates and not failure)
         return failure
 
-    def _fail(self, failure: Failure) -> str:
+    def _objective(self, status: str, scores: dict[str, float]) -> dict[str, float]:
+        """Returns what a sweep would score if the run ended now. wandb's early termination reads it in the history."""
         self._validate_initial_weights()
+        known = {"status": status, f"val/{self.prior.score}_prior": self.prior.val_loss, **self.results, **scores}
+        return {"objective": objective(known) or 0.0}
+
+    def _fail(self, failure: Failure) -> str:
+        if failure.status == "collapsed":  # so that its model can be exported again
+            self._checkpoint(may_be_good=False)
         if failure.status == "diverged":  # an earlier validation's scores must not pass for the result
             self.results = {key: value for key, value in self.results.items() if not _is_score(key)}
         good = self._last_good_step
@@ -139,14 +154,18 @@ class Loop:
 
     def _scores(self, model: nn.Module, prefix: str) -> dict[str, float]:
         share = slice(self.ranks.index, None, self.ranks.count)
-        parts = self.ranks.all_do(lambda: evaluate(model, self.task, self.val_batches, self.workers, share))
-        scores = self.ranks.sum(torch.tensor(list(parts.values()), dtype=torch.float64)).tolist()
-        return {f"{prefix}/{name}": value for name, value in zip(parts, scores, strict=True)}
+        part = self.ranks.all_do(lambda: score_images(model, self.task, self.val_batches, self.workers, share))
+        table = self.ranks.sum(part)
+        scores = mean_scores(table, self.task) | gain_over_prior(table, self.task, self.prior)
+        return {f"{prefix}/{name}": value for name, value in scores.items()}
 
     def _validate_initial_weights(self) -> None:
         # Put off until the first validation, so that a slow run shows its speed at once.
         # Until then `plain_model` holds the initial weights, on resume too.
         if "val/loss_init" not in self.results:
+            (batch,) = self.batches.load([1], 0, self.accelerator.device)
+            examples = self.task.examples(batch, self.batches.draws(1))
+            calibrate_norms(self.plain_model, lambda: self.task.loss(self.plain_model, examples))
             self.results["val/loss_init"] = self._scores(self.plain_model, "val")["val/loss"]
 
     def _validate(self) -> dict[str, float]:
@@ -157,7 +176,7 @@ class Loop:
             self.plain_model.load_state_dict(self.learner.weights())
             scores = self._scores(self.plain_model, "val_raw")
         scores = self._scores(self.final_model(), "val") | scores
-        shown = "  ".join(f"{key} {value:.4f}" for key, value in scores.items() if not key.endswith("top5"))
+        shown = "  ".join(f"{key} {value:.4f}" for key, value in scores.items() if key.endswith(_SHOWN))
         say(f"step {self.step}/{self.schedule.steps}  {shown}")
         return scores
 
@@ -173,8 +192,8 @@ class Loop:
         self._logged_lines += 1
         tracker.log(line, picture)
 
-    def _checkpoint(self, before_failure: bool = False) -> None:
-        state, is_good = self.learner.state(), self.watch.history.is_healthy
+    def _checkpoint(self, before_failure: bool = False, may_be_good: bool = True) -> None:
+        state, is_good = self.learner.state(), may_be_good and self.watch.history.is_healthy
         if before_failure and is_good:  # its weights may be past saving, so it counts only if there is no better
             names = [name for name, _ in self.plain_model.named_parameters()]
             is_good = self._last_good_step is None and all(state["model"][name].isfinite().all() for name in names)

@@ -1,6 +1,7 @@
 """Builds the model that a config names, with its pretrained weights if any."""
 
 import hashlib
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,9 @@ from ..errors import UserError
 from ..models.catalog import MODELS
 from ..models.dit import DiT
 from ..models.names import suggest
+from ..stability.outcome import ENDED
+from .checkpoints import list_checkpoints
+from .run_folder import RunFolder
 
 _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
 _LOADER_ARGUMENTS = ("checkpoint_path", "pretrained_cfg", "features_only", "device", "dtype")
@@ -53,13 +57,30 @@ class ModelSource:
         return MODELS.get(self.architecture) is DiT
 
 
+def explain_missing_model(run: RunFolder) -> str:
+    """Returns why a run has no exported model, and what to do."""
+    summary, train = run.read_summary(), ["normzoo", "train", "--config", str(run.config)]
+    if summary.get("status") == "diverged":
+        return f"The run {run.path} diverged, so it has no model."
+    resume = shlex.join([*train, "--out", str(run.path), "--resume"])
+    if summary.get("status") not in ENDED:
+        return f"The run {run.path} has not completed, so it has no model yet. To continue it: {resume}"
+    if summary["step"] in list_checkpoints(run.checkpoints):
+        return f"The run {run.path} has lost its model/. To export it again from the last checkpoint: {resume}"
+    return (
+        f"The run {run.path} has lost both its model/ and its last checkpoint. Its scores stand. "
+        f"To train it again in a new folder: {shlex.join(train)}"
+    )
+
+
 def model_folder(path: Path) -> Path:
     """The exported model in a run folder, or the folder itself if it is one."""
-    for folder in (path / "model", path):
+    run = RunFolder(path)
+    if run.config.is_file() and run.data.is_file() and not run.has_model:
+        raise UserError(explain_missing_model(run))
+    for folder in (run.model, path):
         if (folder / "config.json").is_file():
             return folder
-    if (path / "config.yaml").is_file():
-        raise UserError(f"The run {path} has no model/ folder: it has not completed.")
     raise UserError(f"{path} is neither a run folder nor a model folder: it has no config.json.")
 
 

@@ -6,14 +6,16 @@ import inspect
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..config.loading import Origins, import_modules, zoo_arguments
+from .. import __version__
+from ..config.loading import Origins, import_user_code, zoo_arguments
 from ..config.schema import WARMUP_KEYS, AugmentConfig, Config, DiffusionConfig
+from ..config.user_code import UserCode
 from ..data.batches import InputFormat
 from ..data.class_lists import NAMED_LISTS, read_class_list
 from ..data.sources import find_source
@@ -22,8 +24,11 @@ from ..files import cache_folder, user_path
 from ..models.base import ZooModel
 from ..models.catalog import MODELS
 from ..models.convnext import ConvNeXt
-from ..models.design import RefusedCombinationError
+from ..models.design import Design
+from ..models.discovery import batch_norms
+from ..models.names import RefusedCombinationError
 from ..models.vit import VisionTransformer
+from ..stability.sharpness import NO_SYNCHRONIZED_SHARPNESS
 from ..tasks.sampling import check_guidance, choose_sampler
 from . import hardware
 from .launcher import check_launcher
@@ -42,6 +47,13 @@ _CLASSIFICATION_ONLY = (
 )
 
 
+class Built(NamedTuple):
+    """What building the model and the optimiser has shown."""
+
+    design: Design | None  # of a zoo model
+    settled: dict[str, Any]  # by config key: what `auto`, or a key that was left out, came to
+
+
 @dataclass(frozen=True)
 class Plan:
     """A resolved config, and what follows from it."""
@@ -50,6 +62,8 @@ class Plan:
     source: ModelSource
     inputs: InputFormat
     origins: Origins
+    code: UserCode
+    built: Built = Built(None, {})  # noqa: RUF009
 
     def meta_model(self) -> Any:
         with _blaming("model", self.origins), torch.device("meta"):
@@ -67,7 +81,7 @@ class Plan:
     def inputs_record(self, data_record: dict[str, Any]) -> dict[str, Any]:
         """As `data.json` holds it."""
         weights = self.source.weights_fingerprint() if self.config.model.pretrained else None
-        return data_record | {"weights_fingerprint": weights}
+        return data_record | {"weights_fingerprint": weights, **self.code.record(), "version": __version__}
 
     def schedule(self, train_images: int) -> Schedule:
         with self.origins.naming():
@@ -125,9 +139,9 @@ def is_refusal(error: UserError) -> bool:
     return isinstance(error.__cause__, RefusedCombinationError)
 
 
-def resolve(config: Config, origins: Origins, checked: dict[str, dict[str, str]] | None = None) -> Plan:
+def resolve(config: Config, origins: Origins, checked: dict[str, Built] | None = None) -> Plan:
     """`checked` remembers models and optimisers between calls, so that a sweep builds each once."""
-    import_modules(config.imports, origins)
+    code = import_user_code(config.imports, origins)
     with _blaming("data", origins):
         config = _resolve_data(config)
     with _blaming("model", origins):
@@ -148,18 +162,22 @@ def resolve(config: Config, origins: Origins, checked: dict[str, dict[str, str]]
         raise origins.error("train.compile", "compiling needs a CPU or CUDA device and a C++ compiler (g++, or $CXX)")
 
     with _blaming("model", origins):
-        plan = Plan(config, source, input_format(config, source), origins)
+        plan = Plan(config, source, input_format(config, source), origins, code)
+    if config.monitor.sharpness and hardware.world_size() > 1 and batch_norms(plan.meta_model()):
+        raise origins.error("monitor.sharpness", f"{NO_SYNCHRONIZED_SHARPNESS}. Use one process")
     # Whether an optimiser takes a number does not depend on its size.
     optim = {key: bool(value) if isinstance(value, float) else value for key, value in config.optim}
-    key = repr((config.model, plan.inputs, config.train.grad_checkpointing, optim | dict.fromkeys(_WARMUP_FIELDS)))
+    optim |= dict.fromkeys(_WARMUP_FIELDS)
+    key = repr((config.model, plan.inputs, config.train.grad_checkpointing, optim, code.fingerprint))
     checked = {} if checked is None else checked
     if key not in checked:
         checked[key] = _check_on_meta_device(plan)
-    return replace(plan, config=config.updated("model", **checked[key]))
+    design = checked[key].design
+    main_options = {name: getattr(design, name) for name in ("norm", "placement", "gate")} if design else {}
+    return replace(plan, config=config.updated("model", **main_options), built=checked[key])
 
 
-def _check_on_meta_device(plan: Plan) -> dict[str, str]:
-    """Returns the main options as the model has resolved them."""
+def _check_on_meta_device(plan: Plan) -> Built:
     arguments = {} if plan.source.is_zoo else plan.config.model.arguments  # the zoo checks its own
     for name, value in arguments.items():
         if re.fullmatch(r"\w*drop\w*_rate", name) and not (isinstance(value, int | float) and 0 <= value < 1):
@@ -170,11 +188,15 @@ def _check_on_meta_device(plan: Plan) -> dict[str, str]:
             kind = "true or false" if isinstance(parameter.default, bool) else "a number"
             raise plan.origins.error(f"model.{name}", f"expected {kind}, not {arguments[name]!r}")
     with _blaming("optim", plan.origins):
-        create_optimizer(model, plan.config.optim)
+        defaults = create_optimizer(model, plan.config.optim).defaults
+    settled = {f"optim.{name}": defaults.get(name) for name in ("betas", "eps", "momentum")}
     if not isinstance(model, ZooModel):
         _count_flops(model, plan.inputs, plan.origins)  # only a forward pass shows whether the images fit
-        return {}
-    return {name: getattr(model.design, name) for name in ("norm", "placement", "gate")}
+        return Built(None, settled)
+    design = model.design
+    options = asdict(design) | design.function_options()
+    options["after_norm_init"] = 1.0 if design.after_norm_init is None else design.after_norm_init
+    return Built(design, settled | {f"model.{name}": value for name, value in options.items()})
 
 
 def _resolve_data(config: Config) -> Config:

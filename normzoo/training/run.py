@@ -10,6 +10,7 @@ from typing import Any
 from accelerate import Accelerator
 
 from ..config.schema import DataConfig
+from ..config.user_code import read_copy
 from ..data.dataset import Data, load_data
 from ..errors import UserError
 from ..models.base import ZooModel
@@ -19,14 +20,15 @@ from ..stability.postmortem import post_mortem_lines
 from ..tasks.sampling import import_diffusers
 from ..terminal import duration, say
 from . import hardware
-from .checkpoints import read_checkpoint, read_newest_checkpoint
+from .checkpoints import list_checkpoints, read_checkpoint, read_newest_checkpoint
 from .export import export_model
+from .fingerprints import fingerprints
 from .launcher import create_accelerator
 from .loop import Loop
-from .model import create_trainable_model
+from .model import create_trainable_model, explain_missing_model
 from .ranks import Ranks
 from .resolve import Plan
-from .run_folder import FORMAT_VERSION, RunFolder, differences, fingerprints, fresh_folder, is_harmless
+from .run_folder import FORMAT_VERSION, RunFolder, differences, fresh_folder, is_harmless
 from .signals import stop_requests
 from .tracking import Tracker
 
@@ -68,10 +70,12 @@ def train(
         cleanup.callback(folder.release)
         ranks.first_does(lambda: folder.claim(resume))
 
-        earlier = ranks.first_does(lambda: folder.begin(plan.config, record))
+        earlier = ranks.first_does(lambda: folder.begin(plan.config, record, plan.code))
         if earlier.get("status") in ENDED:
             say(f"The run in {folder.path} has already ended: {earlier['status']} at step {earlier['step']}.")
             summary = earlier
+            if earlier["status"] != "diverged" and not ranks.first_does(lambda: folder.has_model):
+                _export_again(loop, plan, data, earlier["step"])
         else:
             _restore(loop, replay)
             _announce(loop, plan, data)
@@ -94,7 +98,7 @@ def _check_ranks_agree(plan: Plan, record: dict[str, Any], ranks: Ranks) -> None
     if not ranks.agree({key: value for key, value in plan.config.flat().items() if not is_harmless(key)}):
         raise UserError("The processes have different configs. If their hardware differs, set train.precision.")
     if not ranks.agree(fingerprints(record)):
-        raise UserError(f"The machines have different pretrained weights, or images under {plan.config.data.root}.")
+        raise UserError(f"The machines have different code, weights, or images under {plan.config.data.root}.")
 
 
 def _restore(loop: Loop, replay: Path | None) -> None:
@@ -120,6 +124,18 @@ def _restore(loop: Loop, replay: Path | None) -> None:
         loop.start_metrics(lines)
 
     loop.ranks.first_does(rewind)
+
+
+def _export_again(loop: Loop, plan: Plan, data: Data, step: int) -> None:
+    folder = loop.folder
+    path = loop.ranks.first_does(lambda: list_checkpoints(folder.checkpoints).get(step))
+    if path is None:
+        say(explain_missing_model(folder))
+        return
+    loop.restore(loop.ranks.all_do(lambda: read_checkpoint(path)))
+    model = loop.final_model()
+    loop.ranks.first_does(lambda: export_model(model, plan.inputs, data.classes, folder.model))
+    say(f"It had lost its model, which is now exported again from {path.name}.")
 
 
 def _run_and_record(loop: Loop, plan: Plan, data: Data) -> dict[str, Any]:
@@ -172,12 +188,27 @@ def _announce(loop: Loop, plan: Plan, data: Data) -> None:
     )
     if train.accumulation > 1 and any(norm.kind == "batchnorm" for norm in find_norms(loop.plain_model)):
         say(f"Note: with train.accumulation={train.accumulation}, batch statistics come from a part of each batch.")
+    if plan.code.files:
+        say(f"Imported code: {', '.join(str(file.path) for file in plan.code.files.values())}")
+    for path in _changed_since_pretraining(plan):
+        say(f"Warning: {path} has changed since the pretrained run, so its weights may compute another function.")
     say(f"Run folder: {loop.folder.path}" + (f", resumed after step {loop.step}" if loop.step else ""))
+
+
+def _changed_since_pretraining(plan: Plan) -> list[str]:
+    """Returns the imported files that differ from the pretrained run's copies."""
+    if not plan.source.name.startswith("local-dir:"):
+        return []
+    source = RunFolder(Path(plan.source.name.removeprefix("local-dir:")).parent)
+    if not (source.code.is_dir() and source.config.is_file() and plan.config.model.pretrained):
+        return []
+    then, now = read_copy(source.stored_config().imports, source.code).hashes, plan.code.hashes
+    return [str(file.path) for name, file in plan.code.files.items() if then.get(name, now[name]) != now[name]]
 
 
 def _summary(loop: Loop, status: str) -> dict[str, Any]:
     scores = dict.fromkeys(["val/loss_init", *(f"val/{name}" for name in loop.task.score_names)])
-    model, prior = loop.plain_model, loop.watch.prior
+    model, prior = loop.plain_model, loop.prior
     summary = {
         "format_version": FORMAT_VERSION,
         "status": status,
@@ -195,6 +226,9 @@ def _summary(loop: Loop, status: str) -> dict[str, Any]:
         "design": dataclasses.asdict(model.design) if isinstance(model, ZooModel) else None,
         **hardware.environment(loop.accelerator),
     }
+    if status in ENDED and loop.ranks.is_first:
+        probes = loop.folder.last_probes()
+        summary |= {key: probes[key] for key in ("monitor/update_ratio", "update_ratio_step") if key in probes}
     return summary | {"objective": objective(summary)}
 
 

@@ -13,9 +13,11 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from ..config.loading import load_config
 from ..config.schema import Config
+from ..config.user_code import COPY_FOLDER, UserCode
 from ..errors import UserError
 from ..files import naming_file, write_text
 from ..stability.outcome import ENDED
+from .fingerprints import Fingerprints, conflicts, fingerprints
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"
@@ -41,11 +43,6 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], matters: Callabl
     return [f"  {key}: {old.get(key)!r} then, {new.get(key)!r} now" for key in keys]
 
 
-def fingerprints(data_record: Mapping[str, Any]) -> dict[str, str | None]:
-    """Of what a run reads, which its config names but does not fix."""
-    return {"images": data_record.get("fingerprint"), "weights": data_record.get("weights_fingerprint")}
-
-
 def strict(value: Any) -> Any:
     """JSON has no NaN or infinity; they become null."""
     if isinstance(value, dict):
@@ -53,6 +50,11 @@ def strict(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [strict(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _logged_lr(line: bytes) -> float:
+    """Spares a large sweep's report the parsing of every probe. Rounded, so that equal learning rates tie."""
+    return float("%.9g" % float(line.partition(b'"lr": ')[2].partition(b",")[0]))  # noqa: UP031
 
 
 def fresh_folder(name: str) -> Path:
@@ -77,11 +79,20 @@ class RunFolder:
         self.data = path / "data.json"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.code = path / COPY_FOLDER
         self.report = path / "report.html"
         self.samples = path / "samples"
         self.trial = path / "trial.json"
         self.output = path / "output.txt"
         self._lock: BaseFileLock | None = None
+
+    @property
+    def has_model(self) -> bool:
+        return (self.model / "config.json").is_file() and any(self.model.glob("*.safetensors"))
+
+    def read_summary(self) -> dict[str, Any]:
+        """Returns an empty one for a run that is under way, or was killed."""
+        return self.read_json(self.summary) if self.summary.exists() else {}
 
     def check_available(self, resume: bool) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -128,26 +139,32 @@ class RunFolder:
             return config
         return config.updated("train", precision=self.stored_config().train.precision)
 
-    def begin(self, config: Config, data_record: dict[str, Any]) -> dict[str, Any]:
-        """Writes the config and the data's record, which must fit a resumed run's. Returns its summary so far."""
+    def begin(self, config: Config, data_record: dict[str, Any], code: UserCode) -> dict[str, Any]:
+        """Writes the config, the code and the data's record, which must fit a resumed run's. Returns its summary."""
         if self.config.exists():
             self.check_same(config, data_record)
-        summary = self.read_json(self.summary) if self.summary.exists() else {}
+        elif code.files and self.code.exists():
+            raise UserError(f"The run would copy its imports into {self.code}, which exists. Choose another out.")
+        summary = self.read_summary()
         if summary.get("status") not in ENDED:
+            if self.data.exists() and any(self.checkpoints.glob("step-*.pt")):  # the record is of the run's start
+                data_record = {"code_fingerprint": code.fingerprint} | self.read_json(self.data)
             write_text(self.config, config.to_yaml())
+            code.save(self.code)
             self.write_json(self.data, data_record)
         return summary
 
     def check_same(self, config: Config, data_record: dict[str, Any]) -> None:
         if changes := differences(self.stored_config().flat(), config.flat(), lambda key: not is_harmless(key)):
             raise UserError("\n".join([f"The config differs from that of the run in {self.path}:", *changes]))
-        self.check_same_data(data_record)
+        self.check_same_inputs(fingerprints(data_record))
 
-    def check_same_data(self, data_record: dict[str, Any]) -> None:
-        if self.data.exists():
-            then, now = fingerprints(self.read_json(self.data)), fingerprints(data_record)
-            if changed := [name for name in now if then[name] != now[name]]:
-                raise UserError(f"The {changed[0]} differ from those that the run in {self.path} started on.")
+    def check_same_inputs(self, now: Fingerprints) -> None:
+        if self.data.exists() and (changed := conflicts(fingerprints(self.read_json(self.data)), now)):
+            copy = f" The run's own code is in {self.code}." * self.code.is_dir()
+            raise UserError(
+                f"{changed[0]} which the run in {self.path} started with. Undo the change, or choose another out.{copy}"
+            )
 
     def read_json(self, path: Path) -> dict[str, Any]:
         try:
@@ -176,13 +193,21 @@ class RunFolder:
             raise UserError(f"{self.metrics} is damaged: {error}.") from None
 
     def last_probes(self) -> dict[str, Any]:
-        """The last line of the metrics that has probes, if any has."""
+        """Returns the last line of the metrics that has probes, if any has.
+
+        Its update ratios are those of the last probe at the highest learning rate, at `update_ratio_step`:
+        at the end of a decay, updates are next to nothing.
+        """
         content = self.metrics.read_bytes() if self.metrics.exists() else b""
-        line = next((line for line in reversed(content.split(b"\n")[:-1]) if b'"blocks/' in line), b"{}")
+        lines = [line for line in reversed(content.split(b"\n")[:-1]) if b'"blocks/' in line]
         try:
-            return json.loads(line)
+            updates = [line for line in lines if b'"monitor/update_ratio"' in line]
+            peak = json.loads(max(updates, key=_logged_lr, default=b"{}"))
+            last = json.loads(lines[0]) if lines else {}
         except ValueError as error:
             raise UserError(f"{self.metrics} is damaged: {error}.") from None
+        ratios = {key: value for key, value in peak.items() if "/update_ratio" in key}
+        return last | ratios | ({"update_ratio_step": peak["step"]} if peak else {})
 
     def write_metrics(self, lines: Iterable[dict[str, Any]]) -> None:
         write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in lines))

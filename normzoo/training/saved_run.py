@@ -7,15 +7,16 @@ from typing import Any
 import timm
 
 from ..config.layers import parse_overrides
-from ..config.loading import Origins, import_modules
+from ..config.loading import Origins, import_user_code
 from ..config.schema import Config
 from ..data.batches import InputFormat
 from ..errors import UserError
 from ..files import user_path
 from ..tasks.sampling import check_guidance
+from ..terminal import say
 from . import hardware
 from .checkpoints import list_checkpoints, read_checkpoint
-from .model import create_model, find_model, input_format, model_folder
+from .model import create_model, explain_missing_model, find_model, input_format, model_folder
 from .run_folder import RunFolder
 
 
@@ -39,21 +40,29 @@ def open_run(path: str, step: int | None, overrides: Sequence[str], allowed: tup
         location.parent if location.name == "model" and (location / "config.json").is_file() else location
     )
     config = folder.stored_config(overrides)
-    import_modules(config.imports, Origins(str(folder.config), {}))
+    code, recorded = import_user_code(config.imports, Origins(str(folder.config), {})), folder.read_json(folder.data)
+    if "code_fingerprint" not in recorded and code.modules:
+        say("Warning: this run kept no copy of its imported code. If that has changed since, so has the model.")
+    elif recorded.get("code_fingerprint") != code.fingerprint:
+        say(f"Warning: the imported code is not the run's: {folder.code} or an installed package has changed.")
     check_guidance(config)
-    classes = folder.read_json(folder.data)["classes"]
+    classes = recorded["classes"]
     device = hardware.use_machine(
         (config.train.threads if "train.threads" in given else 0) or hardware.choose_threads()
     )
 
     checkpoints = list_checkpoints(folder.checkpoints)
     steps = ", ".join(map(str, checkpoints)) or "none"
-    if step is None and not folder.model.is_dir():
-        raise UserError(f"The run {folder.path} has not completed. Choose a checkpoint with --step; it has: {steps}.")
+    if step is None and not folder.has_model:
+        summary = folder.read_summary()
+        if summary.get("status") not in ("completed", "collapsed") or summary["step"] not in checkpoints:
+            raise UserError(f"{explain_missing_model(folder)}\nOr choose a checkpoint with --step; it has: {steps}.")
+        step = summary["step"]
+        say("The run has lost its model/, so this is its last checkpoint, which has the same weights.")
     if step is not None and step not in checkpoints:
         raise UserError(f"{folder.path} has no checkpoint at step {step}; it has: {steps}.")
     try:
-        if folder.model.is_dir():
+        if folder.has_model:
             model = timm.create_model(f"local-dir:{model_folder(folder.path)}", pretrained=step is None)
             saved: Any = model.pretrained_cfg
             size, mean, std = saved["input_size"][-1], tuple(saved["mean"]), tuple(saved["std"])

@@ -10,7 +10,7 @@ from ..config.schema import MonitorConfig
 from ..stability import outcome
 from ..stability.history import History
 from ..stability.monitor import PROBE_IMAGES, Monitor, by_block
-from ..stability.outcome import Failure, Prior
+from ..stability.outcome import Failure
 from ..stability.postmortem import Finding, crossed_limits, loss_jump, trace_non_finite, write_post_mortem
 from ..stability.probes import find_blocks
 from ..tasks.base import Examples
@@ -22,10 +22,10 @@ JUMP_FACTOR = 3  # a loss this far above the recent mean is probed at once
 
 
 class Watch:
-    def __init__(self, learner: Learner, config: MonitorConfig, schedule: Schedule, prior: Prior) -> None:
+    def __init__(self, learner: Learner, config: MonitorConfig, schedule: Schedule) -> None:
         self.learner = learner
         self.config = config
-        self.prior = prior
+        self.prior = learner.prior
         self.warmup_steps = schedule.warmup_steps
         self.history = History.for_run(schedule.steps)
         self.warnings: dict[str, Finding] = {}
@@ -49,7 +49,7 @@ class Watch:
         history = self.history
         # Near zero a loss triples for no reason, so a jump must also undo much of the progress.
         has_jumped = history.steps > 0 and update.loss > max(JUMP_FACTOR * history.recent_loss, history.first_loss / 2)
-        history.add(update.loss, update.grad_norm, update.was_clipped)
+        history.add(update.loss, update.prior_loss, update.grad_norm, update.was_clipped)
         is_exploded = update.loss > outcome.EXPLODED_FACTOR * outcome.starting_loss(history, self.prior)
         self.exploded_steps = self.exploded_steps + 1 if is_exploded else 0
         is_stalled = step > self.warmup_steps and not outcome.trains_better_than(self.prior, history)
@@ -121,7 +121,7 @@ class Watch:
         return {"history": self.history.state(), "warnings": self.warnings, "stream_sizes": self.stream_sizes, **counts}
 
     def load(self, state: dict[str, Any]) -> None:
-        self.history, self.warnings = History.from_state(state["history"]), state["warnings"]
+        self.history, self.warnings = History.from_state(state["history"], self.prior.train_loss), state["warnings"]
         self.exploded_steps, self.stalled_steps = state["exploded_steps"], state["stalled_steps"]
         self.stream_sizes = state["stream_sizes"]
         self.monitor.steps_taken = self.history.steps

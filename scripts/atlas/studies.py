@@ -63,11 +63,11 @@ _SCHEMES = {
     "preset=pre-ln": "no gate",
     "preset=layerscale": "LayerScale",
     "preset=rezero optim.warmup_steps=0": "ReZero",
-    "preset=fixup optim.warmup_steps=0": "Fixup",
+    "preset=fixup optim.warmup_steps=0": "Fixup (awaits a rerun)",
     "preset=t-fixup optim.warmup_steps=0": "T-Fixup",
     "preset=deepnorm": "DeepNorm",
     "preset=rezero model.norm=layernorm": "ReZero, restored",
-    "preset=fixup model.norm=layernorm": "Fixup, restored",
+    "preset=fixup model.norm=layernorm": "Fixup, restored (awaits a rerun)",
     "preset=pre-ln model.init=xavier": "no gate, Xavier",
 }
 DEPTH_12 = Study("atlas_depth_12", _SCHEMES, probes=("branch_ratio_attn", "branch_ratio_mlp"), forecast="scored")

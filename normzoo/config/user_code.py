@@ -1,0 +1,239 @@
+"""The code that a config imports: which files it is, their hash, and importing exactly those bytes."""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import importlib
+import importlib.abc
+import importlib.util
+import io
+import itertools
+import subprocess
+import sys
+import tokenize
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import SettingError
+from ..files import user_path
+from ..models.names import REGISTRIES, Registry
+
+COPY_FOLDER = "code"  # in a run folder
+_FOUNDATIONS = {"normzoo", "timm", "torch", *sys.stdlib_module_names}  # never a user's, wherever they lie
+
+
+class SourceFile(NamedTuple):
+    path: Path
+    source: bytes
+
+    @property
+    def is_package(self) -> bool:
+        return self.path.name == "__init__.py"
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """It holds the files' bytes, so that an edit during a run or a sweep changes nothing."""
+
+    modules: tuple[str, ...]  # as `imports` lists them
+    files: dict[str, SourceFile]  # by module name: those, and the user's own modules that they import
+    installed: dict[str, str]  # the hash of each installed package among `modules`, which is not copied
+    folders: tuple[Path, ...]
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        return {name: _hash_source(file.source) for name, file in self.files.items()} | self.installed
+
+    @property
+    def fingerprint(self) -> str | None:
+        return hashlib.sha256(repr(sorted(self.hashes.items())).encode()).hexdigest()[:16] if self.modules else None
+
+    def record(self) -> dict[str, Any]:
+        """Returns its part of `data.json`. The commit is of the first file's repository, else the working folder's."""
+        folder = next((file.path.parent for file in self.files.values()), Path.cwd())
+        commit = _git(folder, "rev-parse", "HEAD")
+        is_dirty = commit and bool(_git(folder, "status", "--porcelain", "--untracked-files=no"))
+        return {"code_fingerprint": self.fingerprint, "git_commit": commit, "git_dirty": is_dirty}
+
+    def save(self, folder: Path) -> None:
+        for name, file in self.files.items():
+            stem = folder.joinpath(*name.split("."))
+            path = stem / "__init__.py" if file.is_package else stem.with_suffix(".py")
+            if not path.is_file() or path.read_bytes() != file.source:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(file.source)
+
+    def load(self) -> None:
+        """Imports it, in place of the code that an earlier config imported in this process."""
+        if self.modules:
+            _IMPORTER.load(self)
+
+
+def read_user_code(names: Sequence[str], folders: Sequence[Path]) -> UserCode:
+    """Finds modules or `.py` files in `folders`, then wherever Python does. Runs none of them."""
+    files: dict[str, SourceFile] = {}
+    installed, modules, searched = {}, [], list(folders)
+    for name in names:
+        is_file = name.endswith(".py")
+        module, places = (Path(name).stem, [user_path(name).parent, *folders]) if is_file else (name, [*folders])
+        top = module.partition(".")[0]
+        if not all(part and "/" not in part for part in module.split(".")):
+            raise SettingError("imports", f"{name!r} is neither a module's name nor a .py file")
+        if is_file and _is_library(top):
+            raise SettingError("imports", f"{name} has the name of the library {top}. Rename the file")
+        if not _locate(module, places):
+            places += [Path(folder) for folder in sys.path if not _is_installed(Path(folder))]
+        found = None if _is_library(top) else _locate(module, places)
+        if found is None:
+            installed[top] = _hash_installed(top)
+        elif module in files and files[module].path != found:
+            raise SettingError("imports", f"{found} and {files[module].path} have one module name. Rename one")
+        else:
+            root = found.parents[module.count(".") + (found.name == "__init__.py")]
+            _follow(module, [root, *folders], files)
+            searched.insert(0, root)
+        modules.append(module)
+    return UserCode(tuple(modules), files, installed, tuple(searched))
+
+
+def read_copy(names: Sequence[str], folder: Path) -> UserCode:
+    """Returns the code that `UserCode.save` left in a folder."""
+    return read_user_code([Path(name).stem if name.endswith(".py") else name for name in names], [folder])
+
+
+def _is_installed(path: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(path.parts))
+
+
+def _is_library(top: str) -> bool:
+    return top in _FOUNDATIONS or _is_installed(Path(getattr(sys.modules.get(top), "__file__", None) or ""))
+
+
+def _locate(module: str, folders: Sequence[Path]) -> Path | None:
+    stems = (folder.absolute().joinpath(*module.split(".")) for folder in folders)
+    paths = (path for stem in stems for path in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _with_parents(module: str) -> Iterator[str]:
+    return itertools.accumulate(module.split("."), "{}.{}".format)
+
+
+def _follow(module: str, folders: Sequence[Path], files: dict[str, SourceFile]) -> None:
+    """Adds a module, its parents and what they import, as far as these lie in `folders`."""
+    for name in _with_parents(module):
+        if name not in files and not _is_library(name.partition(".")[0]) and (path := _locate(name, folders)):
+            file = files[name] = SourceFile(path, path.read_bytes())
+            for imported in _imported_names(file, name if file.is_package else name.rpartition(".")[0]):
+                _follow(imported, folders, files)
+
+
+def _imported_names(file: SourceFile, package: str) -> Iterator[str]:
+    try:
+        tree = ast.parse(file.source, file.path)
+    except (SyntaxError, ValueError) as error:
+        raise SettingError("imports", f"{file.path} is not valid Python: {error}") from None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with contextlib.suppress(ImportError):  # a relative import outside a package; running it will say so
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+@functools.lru_cache(maxsize=256)
+def _hash_source(source: bytes) -> str:
+    """Comments, blank lines and line endings do not count."""
+    text = importlib.util.decode_source(source)
+    lines = text.split("\n")
+    for token in tokenize.generate_tokens(io.StringIO(text).readline):
+        if token.type == tokenize.COMMENT:
+            lines[token.start[0] - 1] = lines[token.start[0] - 1][: token.start[1]]
+    return hashlib.sha256("\n".join(line.rstrip() for line in lines if line.strip()).encode()).hexdigest()
+
+
+@functools.cache  # as Python imports it once
+def _hash_installed(package: str) -> str:
+    spec = importlib.util.find_spec(package)
+    if spec is None:
+        raise SettingError("imports", f"there is no module or file {package!r}, here, beside the config or installed")
+    paths = [path for folder in spec.submodule_search_locations or () for path in sorted(Path(folder).rglob("*.py"))]
+    paths = paths or [Path(spec.origin or "")] * spec.has_location
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def _git(folder: Path, *arguments: str) -> str | None:
+    command = ["git", "--no-optional-locks", *arguments]
+    try:
+        return subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, check=True, timeout=10
+        ).stdout.strip()
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
+
+
+class _BytesLoader(importlib.abc.SourceLoader):
+    def __init__(self, file: SourceFile) -> None:
+        self.file = file
+
+    def get_filename(self, fullname: str) -> str:
+        return str(self.file.path)
+
+    def get_data(self, path: str) -> bytes:
+        return self.file.source if path == str(self.file.path) else Path(path).read_bytes()
+
+
+class _Importer(importlib.abc.MetaPathFinder):
+    """Serves the loaded code's modules from memory, to later imports inside its functions too."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, SourceFile] = {}
+        self.registered: set[tuple[Registry[Any], str]] = set()
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if fullname in self.files:
+            return importlib.util.spec_from_loader(fullname, _BytesLoader(self.files[fullname]))
+        is_namespace = any(name.startswith(f"{fullname}.") for name in self.files)
+        return ModuleSpec(fullname, None, is_package=True) if is_namespace else None
+
+    def load(self, code: UserCode) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        for name in code.modules:  # first, so that what an installed package registers outlives the next load
+            if name not in code.files:
+                _import(name)
+        if code.files != self.files or not self.registered <= _registered():
+            for name in (*self.files, *code.files):
+                for module in _with_parents(name):
+                    sys.modules.pop(module, None)
+            for registry, name in self.registered:
+                registry.discard(name)
+            self.files, self.registered = code.files, set()
+        before, folders = _registered(), [str(folder) for folder in code.folders]
+        sys.path[:0] = folders
+        try:
+            for name in code.modules:
+                _import(name)
+        finally:
+            self.registered |= _registered() - before
+            for folder in folders:
+                sys.path.remove(folder)
+
+
+def _import(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except Exception as error:
+        raise SettingError("imports", f"importing {name!r} failed: {type(error).__name__}: {error}") from error
+
+
+def _registered() -> set[tuple[Registry[Any], str]]:
+    return {(registry, name) for registry in REGISTRIES for name in registry.names()}
+
+
+_IMPORTER = _Importer()

@@ -1,0 +1,46 @@
+"""Writes a report's files over an earlier report's, and never over anything else."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..errors import UserError
+from ..files import write_text
+
+_PAGE_MARK = "\n<title>normzoo: "
+_LISTING = re.compile(r'<meta name="normzoo-files" content="([0-9a-f ]*)">')
+# How the Markdown and CSV files start beside a page that lists no hashes, as those of release 0.1.0 do not.
+_UNLISTED_START = re.compile(r"# .*\n\n## Each arm at its best\n|arm,|$")
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace")
+
+
+def write_report_files(page: Path, html: str, beside: Mapping[Path, str]) -> None:
+    """The page lists the hashes of the files `beside` it. Raises, and writes nothing, if a file is not a report's."""
+    earlier = _read(page) if page.exists() else ""
+    listing, is_report = _LISTING.search(earlier), _PAGE_MARK in earlier
+
+    def is_ours(text: str, new_text: str) -> bool:
+        if text == new_text or (listing and _hash(text) in listing[1].split()):
+            return True
+        return is_report and not listing and bool(_UNLISTED_START.match(text))
+
+    others = [page] * bool(earlier and not is_report)
+    others += [path for path, text in beside.items() if path.exists() and not is_ours(_read(path), text)]
+    if others:
+        raise UserError(
+            f"The report would overwrite {', '.join(map(str, others))}, which normzoo did not write, or which has been "
+            "edited since. Move that away, or give `normzoo report` another --out."
+        )
+    page.parent.mkdir(parents=True, exist_ok=True)
+    for path, text in beside.items():
+        write_text(path, text)
+    hashes = " ".join(_hash(text) for text in beside.values())
+    write_text(page, html.replace(_PAGE_MARK, f'\n<meta name="normzoo-files" content="{hashes}">{_PAGE_MARK}', 1))

@@ -1,0 +1,38 @@
+"""The fingerprints of what a run reads, which its config names but does not fix: images, weights and code."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Fingerprints = dict[str, str | None]  # None where there is no such input; absent where it is not known
+
+_IN_WORDS = {
+    "images": "The images differ from those",
+    "image_sizes": "The images differ from those",
+    "weights": "The weights differ from those",
+    "code": "The imported code differs from that",
+}
+
+
+def fingerprints(data_record: Mapping[str, Any]) -> Fingerprints:
+    """Returns those that a `data.json` knows. Release 0.1.0 knew an image file by its size alone, and no code."""
+    known = {"image_sizes": data_record.get("fingerprint"), "weights": data_record.get("weights_fingerprint")}
+    if "size_fingerprint" in data_record:
+        known |= {"images": data_record["fingerprint"], "image_sizes": data_record["size_fingerprint"]}
+    return known | ({"code": data_record["code_fingerprint"]} if "code_fingerprint" in data_record else {})
+
+
+def conflicts(then: Fingerprints, now: Fingerprints) -> list[str]:
+    """Returns the start of a sentence for each input that both know, and know differently."""
+    return [words for name, words in _IN_WORDS.items() if name in then and name in now and then[name] != now[name]]
+
+
+def is_same_holdout(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Compares two data records, of which the first may be of any release."""
+    key = "holdout_fingerprint" if "size_fingerprint" in then else "holdout_size_fingerprint"
+    return then["holdout_fingerprint"] == now[key]
+
+
+def are_same_images(data_records: Iterable[Mapping[str, Any]]) -> bool:
+    """Returns whether all trained and validated on the same images, as far as is known."""
+    known = [fingerprints(record) for record in data_records]
+    return all(len({each[name] for each in known if name in each}) <= 1 for name in ("images", "image_sizes"))
