@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import timm.layers.grn
-from torch import nn
+from timm.models import mlp_mixer
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.instancenorm import _InstanceNorm
@@ -22,6 +23,7 @@ _KINDS: tuple[tuple[tuple[type, ...], str, tuple[str, ...]], ...] = (
     ((FrozenBatchNorm2d, timm.layers.FrozenBatchNormAct2d), "frozen-batchnorm", ()),
     ((nn.GroupNorm,), "groupnorm", ("tokens", "channels")),
     ((_InstanceNorm,), "instancenorm", ("tokens",)),
+    ((mlp_mixer.Affine,), "affine", ()),
 )
 # GRN recalibrates channels inside an MLP; it does not stand where a norm would.
 _NOT_NORMS = (GlobalResponseNorm, timm.layers.grn.GlobalResponseNorm)
@@ -35,6 +37,12 @@ class FoundNorm:
     axes: tuple[str, ...] | None  # None where the norm does not say
     dim: int | None  # None where its width and layout cannot be told
     channels_first: bool = False
+
+    def affine_parameters(self) -> dict[str, Tensor]:
+        """Returns those of γ and β that it has, as `weight` and `bias`."""
+        names = ("alpha", "beta") if isinstance(self.module, mlp_mixer.Affine) else ("weight", "bias")
+        found = zip(("weight", "bias"), (getattr(self.module, name, None) for name in names), strict=True)
+        return {name: value for name, value in found if isinstance(value, Tensor)}
 
 
 def find_norms(model: nn.Module, prefix: str = "") -> Iterator[FoundNorm]:
@@ -90,4 +98,6 @@ def _width(module: nn.Module) -> int | None:
         return shape[0] if len(shape) == 1 else None
     if isinstance(module, nn.GroupNorm):
         return module.num_channels
+    if isinstance(module, mlp_mixer.Affine):
+        return module.alpha.numel()
     return getattr(module, "num_features", None) or len(module.get_buffer("running_mean"))

@@ -1,20 +1,30 @@
 """Replaces the norms of a model that is already built."""
 
 import dataclasses
+import fnmatch
+import logging
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import timm
 import torch
 from timm.layers import get_device_dtype
+from timm.models import load_pretrained, register_model
 from timm.models._input import update_model_args
 from torch import Tensor, nn
 
+from . import feature_shift
 from .base import ZooModel
 from .design import NORM_OPTIONS, Design
 from .discovery import FoundNorm, find_norms
 from .layers.norms import DEFAULT_GROUPS, NORMS, Norm, create_norm, kind_of, takes_eps
+from .names import RefusedCombinationError
 
 Model = TypeVar("Model", bound=nn.Module)
+SWAPPED_ARCHITECTURE = "normzoo_swapped"
 _MARK = "norms_swapped_to_"
+_logger = logging.getLogger("normzoo")
 
 
 class SwappedNorm(nn.Module):
@@ -37,16 +47,33 @@ class SwappedNorm(nn.Module):
         return self.act(self.drop(y))
 
 
-def swap_norms(model: Model, norm: str, eps: float | None = None, groups: int | None = None) -> Model:
-    """Replaces every norm of `model` with `norm`, in place, and returns the model.
+def swap_norms(
+    model: Model,
+    norm: str,
+    eps: float | None = None,
+    groups: int | None = None,
+    *,
+    only: str | Sequence[str] | None = None,
+    images: Tensor | None = None,
+) -> Model:
+    """Replaces the norms of a model in place, and returns it. If it cannot, it raises and changes nothing.
 
-    γ and β carry over where both norms have them. Raises, and changes nothing, if it finds no norm
-    or one that it cannot replace.
+    γ and β carry over where both norms have them. If they have been trained, it logs how far the features moved.
+
+    Args:
+        model: A zoo model, a stock timm model, or any other module.
+        norm: A name from `list_norms()`.
+        eps: The new norms' ε. By default each keeps that of the norm it replaces.
+        groups: For `groupnorm`.
+        only: Which norms to replace: kinds, as `describe` gives them, or patterns for the names of norms or of the
+            modules that hold them, such as `blocks.*.norm1` or `layer4`. By default, all.
+        images: A batch on which to measure the features. By default, noise.
     """
-    norm = NORMS.resolve(norm)
-    found = list(find_norms(model))
-    if not found:
+    norm, selectors = NORMS.resolve(norm), [only] if isinstance(only, str) else only
+    everything = list(find_norms(model))
+    if not everything:
         raise ValueError(f"Found no norm to replace in this {type(model).__name__}.")
+    found = everything if selectors is None else _select(everything, selectors)
     if unknown := [old for old in found if old.dim is None]:
         raise ValueError(
             f"Cannot replace {unknown[0].site} ({type(unknown[0].module).__name__}): "
@@ -54,35 +81,118 @@ def swap_norms(model: Model, norm: str, eps: float | None = None, groups: int | 
         )
     create_norm(norm, 2 * (groups or DEFAULT_GROUPS), eps, groups=groups)  # refuses an eps or groups that it lacks
 
+    chosen = {old.site for old in found}
     zoo_models = {name: module for name, module in model.named_modules() if isinstance(module, ZooModel)}
-    designs = {name: _swapped_design(zoo.design, norm, eps, groups) for name, zoo in zoo_models.items()}
+    designs = {}
+    for name, zoo in zoo_models.items():
+        kept = {old.kind for old in everything if _is_within(old.site, name) and old.site not in chosen}
+        if kinds := {old.kind for old in found if _is_within(old.site, name)}:
+            designs[name] = _swapped_design(zoo.design, kinds, kept, norm, eps, groups)
     replacements: dict[nn.Module, nn.Module] = {}
     for old in found:
-        design = next(
-            (d for name, d in designs.items() if f".{old.site}".startswith(f".{name}".rstrip(".") + ".")),
-            None,
-        )
+        design = next((design for name, design in designs.items() if _is_within(old.site, name)), None)
         try:
             new = _replacement(old, norm, eps, groups, design)
         except ValueError as error:
-            raise ValueError(f"At {old.site}: {error}") from None
+            raise type(error)(f"At {old.site}: {error}") from None
         replacements[old.module] = new.to(**get_device_dtype(model)).train(old.module.training)
 
+    is_trained = any(map(_is_trained, found))
+    batch = (feature_shift.stand_in_images(model) if images is None else images) if is_trained else None
+    before = None if batch is None else feature_shift.features(model, batch)
     for old in found:
         parent, _, name = old.site.rpartition(".")
         model.get_submodule(parent).add_module(name, replacements[old.module])
+    _leave_fused_paths(model)
     for name, design in designs.items():
         _adopt_design(zoo_models[name], design)
     if not designs:
-        _mark_weights(model, f"{norm}_{groups or DEFAULT_GROUPS}" if norm == "groupnorm" else norm)
+        label = f"{norm}_{groups or DEFAULT_GROUPS}" if norm == "groupnorm" else norm
+        _mark_weights(model, label, None if len(found) == len(everything) else sorted(chosen))
+        _record_swap(model, swap_arguments(norm, eps, groups, selectors))
+    if is_trained:
+        shift = "changes its features; pass images= to see how far"
+        if batch is not None and before is not None:
+            shift = feature_shift.describe_shift(before, feature_shift.features(model, batch))
+            shift += f", on {len(batch)} images{' of noise' * (images is None)}"
+        _logger.warning("Swapping %d trained norms for %s %s.", len(found), norm, shift)
     return model
 
 
-def _swapped_design(design: Design, norm: str, eps: float | None, groups: int | None) -> Design:
-    changes: dict[str, Any] = {name: norm for name in NORM_OPTIONS if getattr(design, name) not in ("none", "cosine")}
-    changes["norm_eps"] = (design.norm_eps if eps is None else eps) if takes_eps(norm) else None
-    changes["norm_groups"] = (groups or design.norm_groups or DEFAULT_GROUPS) if norm == "groupnorm" else None
-    swapped = dataclasses.replace(design, **changes)
+def swap_arguments(norm: str, eps: float | None, groups: int | None, only: Sequence[str] | None) -> dict[str, Any]:
+    """Returns a swap as a saved model records it."""
+    return {"norm": NORMS.resolve(norm), "eps": eps, "groups": groups, "only": only and list(only)}
+
+
+@register_model
+def normzoo_swapped(
+    pretrained: bool = False, base: str = "resnet18", norm_swaps: Sequence[Mapping[str, Any]] = (), **arguments: Any
+) -> nn.Module:
+    """What a stock model is saved as once its norms are swapped, so that timm swaps them again before it loads."""
+    if pretrained and arguments.get("features_only"):
+        raise ValueError("features_only would rename a swapped model's weights. Use its forward_intermediates.")
+    model: Any = timm.create_model(base, **arguments)
+    update_model_args(model, base=base)
+    for swap in norm_swaps:
+        swap_norms(model, **swap)
+    if pretrained:
+        sizes = {"num_classes": model.num_classes, "in_chans": arguments.get("in_chans", 3)}
+        load_pretrained(model, cache_dir=arguments.get("cache_dir"), **sizes)
+    return model
+
+
+def _is_within(site: str, name: str) -> bool:
+    return not name or site.startswith(f"{name}.")
+
+
+def _select(norms: list[FoundNorm], selectors: Sequence[str]) -> list[FoundNorm]:
+    def matches(norm: FoundNorm, selector: str) -> bool:
+        return norm.kind.lower() == selector.lower() or any(
+            fnmatch.fnmatchcase(norm.site, pattern) for pattern in (selector, f"{selector}.*")
+        )
+
+    for selector in selectors or [""]:
+        if not any(matches(norm, selector) for norm in norms):
+            kinds = ", ".join(dict.fromkeys(norm.kind for norm in norms))
+            raise ValueError(
+                f"No norm to swap is of the kind, or has the name, {selector!r}. "
+                f"The kinds are {kinds}, and the names run from {norms[0].site} to {norms[-1].site}."
+            )
+    return [norm for norm in norms if any(matches(norm, selector) for selector in selectors)]
+
+
+def _is_trained(norm: FoundNorm) -> bool:
+    return any(
+        not values.is_meta and bool(values.min() != values.max()) for values in norm.affine_parameters().values()
+    )
+
+
+def _leave_fused_paths(model: nn.Module) -> None:
+    """In evaluation torch's encoder has a fused kernel with LayerNorm built in, which calls no module."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+
+
+def _swapped_design(
+    design: Design, kinds: set[str], kept: set[str], norm: str, eps: float | None, groups: int | None
+) -> Design:
+    """`kinds` are those that are replaced, and `kept` those of the norms that stay."""
+    if kinds & kept or (kept and (eps is not None or groups is not None)):
+        raise RefusedCombinationError(
+            "A zoo model's options could not describe this swap, so it could not be saved. Swap all norms of a kind, "
+            f"without eps or groups, or build the model with {', '.join(NORM_OPTIONS)}."
+        )
+    stays = {"none", "cosine", *kept}
+    swapped = dataclasses.replace(design, **{name: norm for name in NORM_OPTIONS if getattr(design, name) not in stays})  # type: ignore[arg-type]
+    in_use = swapped.norms_in_use
+    swapped = dataclasses.replace(
+        swapped,
+        norm_eps=(design.norm_eps if eps is None else eps) if any(map(takes_eps, in_use)) else None,
+        norm_groups=(groups or design.norm_groups or DEFAULT_GROUPS) if "groupnorm" in in_use else None,
+    )
     swapped.check()
     return swapped
 
@@ -105,18 +215,29 @@ def _replacement(old: FoundNorm, norm: str, eps: float | None, groups: int | Non
         kept_eps = getattr(module, "eps", None) if takes_eps(norm) else None
         new = create_norm(norm, old.dim or 0, kept_eps if eps is None else eps, groups=groups)
     if isinstance(new, Norm):
-        for name in ("weight", "bias"):
-            source, target = getattr(module, name, None), getattr(new, name)
-            if isinstance(source, Tensor) and target is not None and source.shape == target.shape:
-                setattr(new, name, nn.Parameter(source.detach().clone(), source.requires_grad))
+        for name, source in old.affine_parameters().items():
+            if (target := getattr(new, name)) is not None and source.numel() == target.numel():
+                setattr(new, name, nn.Parameter(source.detach().flatten().clone(), source.requires_grad))
     if old.channels_first or (hasattr(module, "act") and not kind_of(module)):
         return SwappedNorm(new, module, old.channels_first)
     return new
 
 
-def _mark_weights(model: nn.Module, norm: str) -> None:
-    """Adds a key, so that the weights do not load unnoticed into the model as timm builds it."""
-    for name in [name for name in model._buffers if name.startswith(_MARK)]:
-        delattr(model, name)
+def _mark_weights(model: nn.Module, norm: str, some_sites: list[str] | None) -> None:
+    """Adds a key, so that the weights do not load unnoticed into a model with other norms."""
+    if some_sites is None:
+        for name in [name for name in model._buffers if name.startswith(_MARK)]:
+            delattr(model, name)
+    else:
+        norm += f"_at_{zlib.crc32(' '.join(some_sites).encode()):08x}"
     mark = torch.zeros(1, dtype=torch.uint8, device=get_device_dtype(model)["device"])
     model.register_buffer(_MARK + norm.replace(".", "_"), mark)
+
+
+def _record_swap(model: Any, swap: dict[str, Any]) -> None:
+    """Has timm save one of its models as `normzoo_swapped`."""
+    if architecture := getattr(model, "pretrained_cfg", {}).get("architecture"):
+        saved = getattr(model, "_model_args", {})
+        base = saved.get("base", architecture)
+        update_model_args(model, base=base, norm_swaps=[*saved.get("norm_swaps", ()), swap])
+        model.pretrained_cfg = model.default_cfg = model.pretrained_cfg | {"architecture": SWAPPED_ARCHITECTURE}

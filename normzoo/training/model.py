@@ -6,22 +6,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 from timm.models import parse_model_name, resolve_model_input_args, split_model_name_tag
-from torch import nn
+from torch import Tensor, nn
 
 from ..config.schema import Config, ModelConfig
-from ..data.batches import InputFormat
+from ..data.batches import EvalBatches, InputFormat
+from ..data.dataset import Data
 from ..data.sources import find_source
 from ..errors import UserError
 from ..models.catalog import MODELS
 from ..models.dit import DiT
 from ..models.names import suggest
+from ..models.options import parse_option
+from ..models.swap import SWAPPED_ARCHITECTURE, swap_arguments, swap_norms
 from ..stability.outcome import ENDED
 from .checkpoints import list_checkpoints
 from .run_folder import RunFolder
 
+_SHIFT_IMAGES = 16
 _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
 _LOADER_ARGUMENTS = ("checkpoint_path", "pretrained_cfg", "features_only", "device", "dtype")
 
@@ -113,7 +118,7 @@ def find_model(config: ModelConfig) -> ModelSource:
         raise ValueError(f"the name {name!r} is no model's.{suggest(name, [*MODELS, *timm.list_models()])}")
 
     known = resolve_model_input_args(name, pretrained_cfg_overlay=config.arguments.get("pretrained_cfg_overlay"))
-    architecture = known["model_name"]
+    architecture = known["base"] if known["model_name"] == SWAPPED_ARCHITECTURE else known["model_name"]
     if name != config.name and config.name and split_model_name_tag(config.name)[0] != architecture:
         raise ValueError(f"pretrained holds a {architecture}, but name is {config.name}. Set model.name={architecture}")
     return ModelSource(
@@ -138,9 +143,16 @@ def input_format(config: Config, source: ModelSource) -> InputFormat:
 
 
 def create_model(
-    config: ModelConfig, source: ModelSource, inputs: InputFormat, num_classes: int, load_weights: bool
+    config: ModelConfig,
+    source: ModelSource,
+    inputs: InputFormat,
+    num_classes: int,
+    load_weights: bool,
+    images: Tensor | None = None,
 ) -> nn.Module:
+    """`images` are for measuring what a swap of norms does to pretrained weights."""
     arguments: dict[str, Any] = config.arguments | {"in_chans": inputs.channels}
+    swap = None if source.is_zoo else _take_swap(arguments)
     if arguments.setdefault("num_classes", num_classes) != num_classes:
         raise ValueError(f"num_classes is {arguments['num_classes']}, but the data has {num_classes} classes")
     if source.is_zoo or source.pretrained_cfg.get("fixed_input_size"):
@@ -148,13 +160,37 @@ def create_model(
     if source.weights_file:
         from_file = {"file": source.weights_file, "source": None}
         arguments["pretrained_cfg_overlay"] = arguments.get("pretrained_cfg_overlay", {}) | from_file
-    return timm.create_model(source.name, pretrained=load_weights and bool(config.pretrained), **arguments)
+    model = timm.create_model(source.name, pretrained=load_weights and bool(config.pretrained), **arguments)
+    if swap is None or [swap] == source.saved_arguments.get("norm_swaps", [])[-1:]:  # again, it would reset DyT's α
+        return model
+    return swap_norms(model, **swap, images=images)
 
 
-def create_trainable_model(config: Config, source: ModelSource, inputs: InputFormat, classes: list[str]) -> nn.Module:
+def _take_swap(arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """Removes the keys that swap a stock model's norms, and returns them as `swap_norms` takes them."""
+    only = arguments.pop("swap", None)
+    if "norm" not in arguments:
+        if only is not None:
+            raise ValueError("swap chooses which norms model.norm replaces, and that is not set")
+        return None
+    eps, groups = (parse_option(name, arguments.pop(name, "auto")) for name in ("norm_eps", "norm_groups"))
+    if only is not None:
+        only = [str(item).strip() for item in (only if isinstance(only, list) else str(only).split(","))]
+    return swap_arguments(
+        arguments.pop("norm"), None if eps == "auto" else eps, None if groups == "auto" else groups, only
+    )
+
+
+def create_trainable_model(
+    config: Config, source: ModelSource, inputs: InputFormat, classes: list[str], data: Data | None = None
+) -> nn.Module:
+    images = None
+    if data is not None and config.model.pretrained and not source.is_zoo:
+        some = data.val.take(np.arange(0, len(data.val), -(-len(data.val) // _SHIFT_IMAGES)))
+        images = inputs.normalize(EvalBatches(some, inputs, len(some)).build(0).images)
     torch.manual_seed(config.seed)
     try:
-        model: Any = create_model(config.model, source, inputs, len(classes), load_weights=True)
+        model: Any = create_model(config.model, source, inputs, len(classes), load_weights=True, images=images)
     except Exception as error:
         if not config.model.pretrained and not isinstance(error, ValueError):
             raise

@@ -236,6 +236,8 @@ def _resolve_augment(config: Config, origins: Origins) -> Config:
 def _resolve_model(config: Config, source: ModelSource, origins: Origins) -> Config:
     model = config.model
     arguments = zoo_arguments(model.arguments, origins) if source.is_zoo else model.arguments
+    if not source.is_zoo and "norm" in arguments:
+        arguments |= zoo_arguments({"norm": arguments["norm"]}, origins)
     if arguments.get("transfer") and not model.pretrained:
         raise origins.error("model.transfer", "it has no effect without model.pretrained")
     if source.name.startswith(("local-dir:", "hf-hub:")) and "pretrained" not in model.model_fields_set:

@@ -62,7 +62,7 @@ def train(
         plan = plan.for_data(len(data.train))
         record = plan.inputs_record(data.record())
         _check_ranks_agree(plan, record, ranks)
-        model = create_trainable_model(config, plan.source, plan.inputs, data.classes)
+        model = create_trainable_model(config, plan.source, plan.inputs, data.classes, data)
         if replay is not None:
             RunFolder(replay.parent.parent).check_same(plan.config, record)
         folder = RunFolder(Path(ranks.first_does(lambda: config.out or str(fresh_folder(name)))))
