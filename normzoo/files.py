@@ -1,15 +1,19 @@
 """Reading text as people save it, and writing files that are never seen half written."""
 
-import codecs
 import contextlib
+import json
+import logging
 import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
+from bs4 import UnicodeDammit
 
 from .errors import UserError
+
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # it warns of bad bytes even in an empty file
 
 
 def user_path(text: str) -> Path:
@@ -30,16 +34,12 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > max_bytes:
         raise UserError(f"{path} is larger than the limit of {max_bytes // 1024} KiB.")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in raw[:2]:
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        with contextlib.suppress(UnicodeDecodeError):
-            return raw.decode(encoding)
-    raise UserError(f"{path} is not a text file; save it as UTF-8.")
+    # The candidates are tried in order. Statistical detectors take short files with one accent for Chinese.
+    decoded = UnicodeDammit(raw, user_encodings=[json.detect_encoding(raw), "cp1252"])
+    text = decoded.unicode_markup or ""
+    if "\0" in text or (text and decoded.contains_replacement_characters):
+        raise UserError(f"{path} is not a text file; save it as UTF-8.")
+    return text
 
 
 @contextlib.contextmanager
