@@ -102,3 +102,32 @@ def test_a_hub_data_set_from_a_loopback_hub(files, tmp_path):
     assert result.returncode == 0, result.stderr
     record = json.loads((tmp_path / "run/data.json").read_text())
     assert record["fingerprint"] == load_data(DataConfig(name="folder", root="folders")).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("converted", "message"),
+    [
+        (["default/partial-train/0.parquet", "default/test/0.parquet"], "stops at 5 GB"),
+        (["default/partial/train/0.parquet"], "stops at 5 GB"),
+        (["full/train/0.parquet", "small/train/0.parquet"], "several training sets.*full/train, small/train"),
+    ],
+)
+def test_a_hub_data_set_is_refused_before_its_files_are_fetched(converted, message, tmp_path, monkeypatch):
+    def download(repository, revision, **options):
+        assert revision == "main", "it fetched the converted files"
+        return tmp_path
+
+    def list_files(repository, revision, **options):
+        return ["README.md", "train.tar"] if revision == "main" else converted
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", list_files)
+    with pytest.raises(UserError, match=message):
+        load_data(DataConfig(name="hf:me/pets"))
+
+
+def test_a_partial_conversion_on_disk_is_read_only_when_it_is_named(files, tmp_path):
+    write_parquet(files["train"], tmp_path / "pq/partial-train/0.parquet")
+    with pytest.raises(UserError, match="stops at 5 GB"):
+        load_data(DataConfig(name="parquet", root="pq"))
+    assert len(load_data(DataConfig(name="parquet", root="pq/partial-train", holdout=3)).train) == 21

@@ -72,7 +72,7 @@ def _class_choice(value: Any) -> Any:
 class DataConfig(Section):
     name: str
     """`digits`, `cifar10`, `cifar100`, `tiny-imagenet`, `imagenette`, `imagenette-320`, `imagenette-160`,
-    `imagenet`, `folder`, `parquet` or `hf:owner/name`."""
+    `imagenet`, `folder`, `parquet`, `webdataset` or `hf:owner/name`."""
     root: Annotated[PathText | None, UNSET] = None
     """Where the data is. Default: `$NORMZOO_DATA`, else the user's cache folder."""
     download: Switch = True
@@ -90,8 +90,16 @@ class DataConfig(Section):
     holdout: Annotated[Positive | None, OFF] = None
     """Validate on this share (below 1) or number of the training images, and leave the test set alone.
     A data set without a validation split holds out 0.1."""
+    train_split: Annotated[str | None, AUTO] = None
+    """For `folder`: the folder to train on, under the data's; `.` if the data's own folders are the classes.
+    Auto: told from the folders' names and structure."""
+    labels: Annotated[str | None, AUTO] = None
+    """For `folder`: the CSV file that labels the training images, under the data's folder or as a full path.
+    Auto: for a flat folder, the one in or beside it."""
+    label_column: Annotated[str | None, AUTO] = None
+    """For `folder`: that file's column of classes. Auto: `label`, `class` or the like, or the only other column."""
     val_split: Annotated[str | None, AUTO] = None
-    """For class folders: the folder to validate on, under the data's or as a full path. For parquet: the split.
+    """For class folders: the folder to validate on, under the data's or as a full path. For shards: the split.
     Auto: the first of `val`, `valid`, `validation` and `test`."""
     val_size: Annotated[Count | None, OFF] = None
     """Validate on a class-balanced subset of this many images."""

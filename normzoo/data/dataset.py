@@ -1,6 +1,7 @@
 """From a config to the images that a run trains and validates on."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from .sources import find_source
 
 CACHE_BYTES = 2 << 30
 DEFAULT_HOLDOUT = 0.1
-_SIZE_SAMPLES = 32
+_FOLDER_KEYS = ("train_split", "labels", "label_column")
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,14 @@ class Data:
 
 
 def load_data(config: DataConfig) -> Data:
-    source = find_source(config.name)[1].load(Path(config.root or ""), config)
+    name, kind = find_source(config.name)
+    if name != "folder" and (keys := [key for key in _FOLDER_KEYS if getattr(config, key)]):
+        raise UserError(f"data.{keys[0]} has no effect unless data.name is folder.")
+    source = kind.load(Path(config.root or ""), config)
     kept = choose_classes(source.classes, config.classes, config.class_seed)
     classes, seed = [source.classes[label] for label in kept], config.subset_seed
+    if empty := [source.empty_folders[name] for name in classes if name in source.empty_folders]:
+        raise UserError(f"The class folder {empty[0]} holds no images. Fill or remove it, or set data.classes.")
     train = subsets.keep_classes(source.train, kept)
 
     if config.val_split and (source.val is None or source.val_name != Path(config.val_split).name):
@@ -79,7 +85,7 @@ def load_data(config: DataConfig) -> Data:
 
     cache = config.cache
     if cache is None:
-        cache = _decoded_bytes(train) + _decoded_bytes(val) <= CACHE_BYTES
+        cache = _fit_in_cache([train, val])
     skipped: list[str] = []
     splits, readable_splits = [], []
     for role, split in (("training", train), ("validation", val)):
@@ -104,18 +110,24 @@ def load_data(config: DataConfig) -> Data:
     )
 
 
-def _try_reading(split: Split, row: int) -> Tensor | UnreadableImageError:
+def _fit_in_cache(splits: list[Split]) -> bool:
+    """Adds up every image's header, because a sample misses a few large photos. Stops at the limit."""
+    total = 0
+    for split in splits:
+        if isinstance(split.images, EncodedImages):
+            for size in map(split.images.decoded_size, split.rows.tolist()):
+                total += size
+                if total > CACHE_BYTES:
+                    return False
+    return True
+
+
+def _try_reading(images: EncodedImages, keep: bool, row: int) -> Tensor | UnreadableImageError | None:
     try:
-        return split.images.read(row)
+        pixels = images.read(row)
     except UnreadableImageError as error:
         return error
-
-
-def _decoded_bytes(split: Split) -> float:
-    """An estimate, from a few images spread over the split."""
-    samples = [_try_reading(split, row) for row in split.rows[:: len(split) // _SIZE_SAMPLES + 1]]
-    sizes = [sample.numel() for sample in samples if isinstance(sample, Tensor)]
-    return len(split) * sum(sizes) / max(1, len(sizes))
+    return pixels if keep else None
 
 
 def _decode(split: Split, cache: bool, skip: bool, skipped: list[str]) -> tuple[Split, DecodedImages | None]:
@@ -127,14 +139,15 @@ def _decode(split: Split, cache: bool, skip: bool, skipped: list[str]) -> tuple[
         return split, None
     is_readable = np.ones(len(split), dtype=bool)
     pixels = []
-    images = map_in_threads(lambda row: _try_reading(split, row), split.rows.tolist())
+    images = map_in_threads(partial(_try_reading, split.images, cache), split.rows.tolist())
     for position, image in enumerate(with_progress(images, "Reading images", len(split))):
         if isinstance(image, UnreadableImageError):
             if not skip:
                 raise image
             is_readable[position] = False
             skipped.append(image.where)
-        elif cache:
+        elif image is not None:
             pixels.append(image)
-    same_size = len({image.shape for image in pixels}) == 1
-    return split.take(is_readable), DecodedImages(torch.stack(pixels) if same_size else pixels) if cache else None
+    # One tensor is quicker to index, but stacking holds the images twice for a moment.
+    stack = len({image.shape for image in pixels}) == 1 and len(pixels) * pixels[0].numel() <= CACHE_BYTES // 4
+    return split.take(is_readable), DecodedImages(torch.stack(pixels) if stack else pixels) if cache else None

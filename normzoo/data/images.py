@@ -1,12 +1,13 @@
 """Collections of images, in memory or still encoded. An image is a uint8 tensor of shape (H, W, C)."""
 
-import contextlib
+import errno
 import io
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,6 +20,13 @@ from ..errors import UserError
 
 T = TypeVar("T")
 _ROWS_AT_A_TIME = 64
+_MAX_PIXELS = 2**30
+_BITS_PER_SAMPLE = 258  # a TIFF tag
+_MACHINE_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT)
+
+# Pillow refuses images of twice its limit, which by default rules out a phone's 200-megapixel photos.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, _MAX_PIXELS // 2)
 
 
 class UnreadableImageError(UserError):
@@ -56,12 +64,36 @@ class EncodedImages(Images):
         raise NotImplementedError
 
     def read(self, row: int) -> Tensor:
+        return self._interpret(row, decode)
+
+    def decoded_size(self, row: int) -> int:
+        """Returns the bytes that `read` would give, from the header alone; 0 if it is unreadable."""
         try:
-            return decode(self.read_bytes(row))
+            return self._interpret(row, lambda encoded: 3 * math.prod(Image.open(io.BytesIO(encoded)).size))
+        except UnreadableImageError:
+            return 0
+
+    def _interpret(self, row: int, function: Callable[[bytes], T]) -> T:
+        """Blames the image only for its own faults, since `on_error=skip` drops what is blamed."""
+        try:
+            return function(self.read_bytes(row))
         except UnidentifiedImageError:
             raise UnreadableImageError(self.where(row), "it is in no known image format") from None
         except Exception as error:  # Pillow's plug-ins raise nearly every kind of error on damaged files
+            if _is_out_of_memory(error):
+                raise UserError(
+                    f"Ran out of memory while reading the image {self.where(row)}. "
+                    "Set data.cache=false, lower data.workers, or shrink the largest images."
+                ) from None
+            if isinstance(error, OSError) and error.errno in _MACHINE_FAULTS:
+                raise UserError(f"The system could not open the image {self.where(row)}: {error.strerror}.") from None
             raise UnreadableImageError(self.where(row), error) from None
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, OSError):  # Pillow's decoders say so in words, or by their code -9
+        return error.errno == errno.ENOMEM or str(error).startswith(("out of memory", "decoder error -9"))
+    return isinstance(error, MemoryError)
 
 
 class FileImages(EncodedImages):
@@ -94,15 +126,28 @@ def decode(encoded: bytes) -> Tensor:
     """Upright 8-bit RGB, whatever the file's mode. Transparency lies on white."""
     image: Image.Image = Image.open(io.BytesIO(encoded))
     image.load()
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-        ImageOps.exif_transpose(image, in_place=True)  # broken EXIF is common, and leaves the pixels usable
+    is_32_bit = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE) == (32,)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ImageOps.exif_transpose(image, in_place=True)
+    except Exception as error:  # broken EXIF is common, and leaves the pixels usable
+        if _is_out_of_memory(error):
+            raise
     if image.mode == "F":
         raise ValueError("its pixels are floats, whose range is not known")
-    if image.mode.startswith("I"):  # 16 bits, which convert() would clip at 255 instead of scaling
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    if image.mode.startswith("I"):  # convert() would clip at 255 instead of scaling
+        image = Image.fromarray(_to_8_bits(np.asarray(image), is_32_bit))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return torch.from_numpy(np.array(image.convert("RGB")))
+    return torch.from_numpy(np.array(image if image.mode == "RGB" else image.convert("RGB")))
+
+
+def _to_8_bits(pixels: np.ndarray, is_32_bit: bool) -> np.ndarray:
+    """16-bit files use their whole range. 32-bit ones are arrays saved as they were, of 8- or 16-bit values."""
+    low, high = int(pixels.min()), int(pixels.max())
+    if low < 0 or high > 65535:
+        raise ValueError(f"its pixels run from {low} to {high}, and their full range is not known")
+    return (pixels if is_32_bit and high <= 255 else (pixels / 257).round()).astype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -130,3 +175,4 @@ class Source:
     train: Split
     val: Split | None
     val_name: str = "test"
+    empty_folders: dict[str, Path] = field(default_factory=dict)  # by class; an error only if that class is kept

@@ -13,7 +13,9 @@ from ..images import Source
 from . import folders
 from .cifar import CIFAR10, CIFAR100
 from .digits import load_digits
-from .parquet import load_hub, load_parquet
+from .hub import load_hub
+from .parquet import load_parquet
+from .webdataset import load_webdataset
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ SOURCES = {
     "imagenet": SourceKind(folders.load_imagenet, train_images=1_281_167),
     "folder": SourceKind(folders.load_folder),
     "parquet": SourceKind(load_parquet),
+    "webdataset": SourceKind(load_webdataset),
 }
 
 
