@@ -39,6 +39,7 @@ def test_text_lists(text, expected):
     [
         ("n01,n09", "'n09'"),
         ("n09,n01", "n09"),
+        ("22, 21", "22"),
         ("n01 n02 n09", "'n09'"),
         ("cat,dog\neel,dgo", "'dgo'"),
         ("n01,n02\nn02", "twice"),

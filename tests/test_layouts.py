@@ -105,8 +105,8 @@ def test_a_dangling_link_is_named(layout, link, tmp_path):
 
 def test_folders_that_the_config_does_not_use_may_be_empty_or_gone(tmp_path):
     fill(tmp_path, *folders("train/cat,dog"))
-    for folder in ("train/ant", "val"):
-        (tmp_path / folder).mkdir()
+    for folder in ("train/ant", "val", "code/a", "logs/a", "runs/a", "weights/a"):
+        (tmp_path / folder).mkdir(parents=True)
     for link in ("test", "backup", "train/cat/README.txt"):
         (tmp_path / link).symlink_to(tmp_path / "unmounted")
     assert outline(load(classes=PETS, holdout=2)) == (PETS, 8, 2, "holdout")

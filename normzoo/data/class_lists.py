@@ -16,7 +16,7 @@ NAMED_LISTS = {"imagenet100-cmc": Path(__file__).with_name("imagenet100-cmc.txt"
 _MAX_BYTES = 4 << 20
 _ID_THEN_NAME = re.compile(r"\s*[,;:\t]|\s")
 _ID = re.compile(r"[A-Za-z]+\d+")
-_NUMBERED = re.compile(r"\d+\s*[,;:\t]\s*(.+)")
+_NUMBERED = re.compile(r"\d+\s*[,;:\t]\s*(?!\s|\d+\b)(.+)")
 _HEADERS = {"class", "classes", "classname", "label", "labels", "name", "id", "index", "wnid", "synset", "description"}
 
 

@@ -42,6 +42,10 @@ class _Folder:
     def is_empty(self) -> bool:
         return not (self.has_images or self.subfolders)
 
+    def could_be_class(self) -> bool:
+        """Folders of code or logs have no images in their first two levels."""
+        return self.has_images or any(self.look_into(name, self.path / name).has_images for name in self.subfolders)
+
 
 def without_wrapper(folder: Path) -> Path:
     """Returns `train/train` for a `train` that holds nothing else, as unpacking an archive often leaves it."""
@@ -90,7 +94,7 @@ def _training_folders(root: Path, folders: list[_Folder], val: Path | None, tabl
         refuse_dangling_link(folder.path)
     held_out = [folder for folder in folders if split_word(folder.name) in ("val", "test", "eval")]
     held_out += [_Folder.look_into(val.name, val)] if val else []
-    others = [f for f in folders if not (split_word(f.name) or f.path == val or f.is_empty)]
+    others = [f for f in folders if not (split_word(f.name) or f.path == val) and f.could_be_class()]
     classes = frozenset().union(*(folder.subfolders for folder in named))
 
     if not classes:  # flat: splits with a table of labels, or a class called train

@@ -12,7 +12,7 @@ from ...errors import UserError
 VAL_NAMES = ("val", "valid", "validation", "test")
 _EXTENSIONS = {"jpg", "jpeg", "jpe", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "avif", "ppm", "pgm"}
 _DOCUMENTS = {"txt", "md", "pdf", "json", "xml", "yaml", "zip"}
-_LITTER = ("__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini")
+_LITTER = ("__macosx", "__pycache__", "@eadir", "lost+found", "thumbs.db", "desktop.ini")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SPLIT = re.compile(r"(train|val|test|eval)(?:ing|id|idation|uation)?(?:set|data|images|labels)?")
 
