@@ -31,7 +31,8 @@ class Data:
     val_name: str  # the source's split, or "holdout"
     fingerprint: str
     holdout_fingerprint: str | None  # of all that is held out, before `val_size`
-    size_fingerprint: str  # this and the next are what release 0.1.0 stored under the two names above
+    val_fingerprint: str  # losses compare only where this is the same
+    size_fingerprint: str  # this and the next are what release 0.1.0 stored under the first two names
     holdout_size_fingerprint: str | None
     skipped: list[str]
 
@@ -44,6 +45,7 @@ class Data:
         return {
             "fingerprint": self.fingerprint,
             "holdout_fingerprint": self.holdout_fingerprint,
+            "val_fingerprint": self.val_fingerprint,
             "size_fingerprint": self.size_fingerprint,
             "holdout_size_fingerprint": self.holdout_size_fingerprint,
             "train_images": len(self.train),
@@ -54,11 +56,14 @@ class Data:
         }
 
 
-def load_data(config: DataConfig) -> Data:
-    name, kind = find_source(config.name)
-    if name != "folder" and (keys := [key for key in _FOLDER_KEYS if getattr(config, key)]):
+def check_folder_keys(config: DataConfig) -> None:
+    if find_source(config.name)[0] != "folder" and (keys := [key for key in _FOLDER_KEYS if getattr(config, key)]):
         raise UserError(f"data.{keys[0]} has no effect unless data.name is folder.")
-    source = kind.load(Path(config.root or ""), config)
+
+
+def load_data(config: DataConfig) -> Data:
+    check_folder_keys(config)
+    source = find_source(config.name)[1].load(Path(config.root or ""), config)
     kept = choose_classes(source.classes, config.classes, config.class_seed)
     classes, seed = [source.classes[label] for label in kept], config.subset_seed
     if empty := [source.empty_folders[name] for name in classes if name in source.empty_folders]:
@@ -104,6 +109,7 @@ def load_data(config: DataConfig) -> Data:
         val_name=val_name,
         fingerprint=fingerprints.content,
         holdout_fingerprint=held_out.content if held_out else None,
+        val_fingerprint=compute_fingerprints(classes, readable_splits[1:]).content,
         size_fingerprint=fingerprints.size,
         holdout_size_fingerprint=held_out.size if held_out else None,
         skipped=skipped,

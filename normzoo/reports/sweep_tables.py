@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..data.sources.listing import split_word
 from ..sweeps.analysis import Analysis, ArmAnalysis, Curve, Estimate, Point, mean_spike_score, verdict
 from ..sweeps.trials import label, short_key
 from ..training.fingerprints import are_same_images
@@ -178,7 +179,7 @@ def notes(analysis: Analysis) -> list[str]:
     found += [f"{text}: {_listed(names)}." for text, names in about_arms.items() if names]
     if not are_same_images(result.data for result in results if result.data):
         found.append("The trials did not all train and validate on the same images.")
-    if any(result.data.get("val_split") == "test" for result in results):
+    if any(split_word(result.data.get("val_split", "")) == "test" for result in results):
         found.append("The scores are of the test set. To tune without it, set data.holdout.")
     if analysis.refused:
         found.append(f"The zoo refused {len(analysis.refused)} trials, which are left out.")

@@ -56,7 +56,9 @@ class TrialRecord:
 
 
 def changes_result(key: str) -> bool:
-    return key == "monitor.stop_collapsed_after" or not (is_harmless(key) or key == "applied_preset")
+    return key in ("monitor.stop_collapsed_after", "data.train_split", "data.labels") or not (
+        is_harmless(key) or key == "applied_preset"
+    )
 
 
 def settings(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from ..config.schema import WARMUP_KEYS, AugmentConfig, Config, DiffusionConfig
 from ..config.user_code import UserCode
 from ..data.batches import InputFormat
 from ..data.class_lists import NAMED_LISTS, read_class_list
+from ..data.dataset import check_folder_keys
 from ..data.sources import find_source
 from ..errors import UserError
 from ..files import cache_folder, user_path
@@ -202,8 +203,9 @@ def _check_on_meta_device(plan: Plan) -> Built:
 def _resolve_data(config: Config) -> Config:
     data = config.data
     name, kind = find_source(data.name)
-    if data.root is None and name in ("folder", "parquet") and not os.environ.get("NORMZOO_DATA"):
+    if data.root is None and name in ("folder", "parquet", "webdataset") and not os.environ.get("NORMZOO_DATA"):
         raise ValueError(f"the name {name} needs data.root, the place of the files")
+    check_folder_keys(data)
     if data.class_seed is not None and not isinstance(data.classes, int):
         raise ValueError("class_seed has no effect unless data.classes is a count")
     if data.mirror and not kind.downloads_archive:

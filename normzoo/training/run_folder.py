@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 _LOCK = ".lock"
 # These may differ on resume: they change where a run reads and what it reports, or at most its rounding.
 _HARMLESS = re.compile(
-    r"(log|monitor)\..*|data\.(root|download|mirror|cache|workers)|diffusion\.(?!objective).*"
+    r"(log|monitor)\..*|data\.(root|download|mirror|cache|workers|train_split|labels)|diffusion\.(?!objective).*"
     r"|train\.(threads|compile|grad_checkpointing|eval_every|checkpoint_every|checkpoint_minutes|keep_checkpoints)"
 )
 
