@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from . import stamp
 from .design import Design, Family
+from .layers.residual import Stack
 from .options import canonical_arguments
 
 Part = TypeVar("Part", bound=nn.Module)
@@ -40,6 +41,9 @@ class ZooModel(nn.Module):
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         self.grad_checkpointing = enable
+        for module in self.modules():
+            if isinstance(module, Stack):
+                module.grad_checkpointing = enable
 
     def no_weight_decay(self) -> set[str]:
         return set()

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from timm.layers import calculate_drop_path_rates, to_2tuple
-from timm.models import checkpoint_seq
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
@@ -17,14 +16,15 @@ from .design import Design, Family, resolve_design
 from .initialization import initialize, truncated_normal
 from .layers.ends import UnitLength, create_classifier
 from .layers.mlp import ConvMlp
-from .layers.residual import Block, BlockPlan
+from .layers.residual import Block, BlockPlan, Stack
 from .names import choose
 from .transformer import Indices, Size
 
 
-def _convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:
+def _convolve(conv: nn.Module, x: Tensor) -> Tensor:
     """A convolution on (B, H, W, C) whose output starts a stream, and so has the weights' precision."""
-    return conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).contiguous().type_as(conv.weight)
+    weight = next(conv.parameters())  # an adapter in the convolution's place need not have a `weight`
+    return conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).contiguous().type_as(weight)
 
 
 class Stem(nn.Module):
@@ -53,13 +53,10 @@ class Stage(nn.Module):
     def __init__(self, downsample: nn.Module, blocks: Sequence[Block]) -> None:
         super().__init__()
         self.downsample = downsample
-        self.blocks = nn.Sequential(*blocks)
-        self.grad_checkpointing = False
+        self.blocks = Stack(*blocks)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.downsample(x.permute(0, 2, 3, 1))
-        x = checkpoint_seq(self.blocks, x) if self.grad_checkpointing else self.blocks(x)
-        return x.permute(0, 3, 1, 2)
+        return self.blocks(self.downsample(x.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
 
 
 class Head(nn.Module):
@@ -175,10 +172,6 @@ class ConvNeXt(ZooModel):
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
         blocks = [(r"^stages\.(\d+)\.downsample", (0,)), (r"^stages\.(\d+)\.blocks\.(\d+)", None)]
         return {"stem": r"^stem", "blocks": r"^stages\.(\d+)" if coarse else blocks}
-
-    def set_grad_checkpointing(self, enable: bool = True) -> None:
-        for stage in self.stages:
-            stage.grad_checkpointing = enable
 
     def get_classifier(self) -> nn.Module:
         return self.head.fc

@@ -14,7 +14,7 @@ from .base import ZooModel
 from .design import Design
 from .initialization import Layer, initialize, truncated_normal
 from .layers.ends import UnitLength, create_classifier
-from .layers.residual import Block
+from .layers.residual import Block, Stack
 from .names import choose
 
 Size = int | Sequence[int]
@@ -52,7 +52,7 @@ class Transformer(ZooModel):
         self.patch_embed: Any = PatchEmbed(to_2tuple(img_size), to_2tuple(patch_size), in_chans, embed_dim)
         self.embed_norm = design.make_norm(design.embed_norm, embed_dim)
         self.fixnorm = UnitLength() if design.fixnorm else nn.Identity()
-        self.blocks: Any = nn.Sequential(*blocks)
+        self.blocks: Any = Stack(*blocks)
         self._describe_features()
 
     def _describe_features(self) -> None:
@@ -84,9 +84,7 @@ class Transformer(ZooModel):
         return self.fixnorm(self.embed_norm(tokens.contiguous()))
 
     def run_blocks(self, x: Tensor, conditioning: Conditioning) -> Tensor:
-        for block in self.blocks:
-            x = self.run_block(block, x, *conditioning)
-        return self.finish(x, conditioning)
+        return self.finish(self.blocks(x, *conditioning), conditioning)
 
     def stamp(self) -> dict[str, Any]:
         return super().stamp() | {"num_heads": self.num_heads}
@@ -150,7 +148,7 @@ class Transformer(ZooModel):
         self, indices: Indices = 1, prune_norm: bool = False, prune_head: bool = True
     ) -> list[int]:
         taken, last = feature_take_indices(len(self.blocks), indices)
-        self.blocks = self.blocks[: last + 1]
+        del self.blocks[last + 1 :]
         if prune_norm:
             self.norm = nn.Identity()
         if prune_head:

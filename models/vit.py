@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .catalog import register, small_image_cfg
 from .design import Family, resolve_design
 from .layers.attention import SelfAttention
+from .layers.hooks import is_hooked
 from .layers.mlp import Mlp
 from .layers.norms import kind_of, treats_tokens_apart
 from .layers.residual import Block, BlockPlan
@@ -71,6 +72,7 @@ class VisionTransformer(TransformerClassifier):
         self.norm = nn.Identity() if self.norm_after_pool else final_norm
         self.fc_norm = final_norm if self.norm_after_pool else nn.Identity()
         self.add_ends(global_pool, 1e-6 if class_token else None, drop_rate, pos_drop_rate)
+        self._built_classes = {type(module) for module in self.blocks.modules()}
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         super().reset_classifier(num_classes, global_pool)
@@ -79,14 +81,22 @@ class VisionTransformer(TransformerClassifier):
 
     @contextlib.contextmanager
     def skipping_unread_tokens(self) -> Iterator[None]:
-        """The head reads the class token alone, so the last block need not compute the others."""
+        """Lets the last block compute the class token alone, if neither the head, a hook nor an adapter can tell."""
         last = self.blocks[-1]
-        norms = [module for part in (last, self.norm) for module in part.modules() if kind_of(module)]
-        last.first_token_only = self.global_pool == "token" and all(map(treats_tokens_apart, norms))
+        affected = [self.blocks, *last.modules(), *self.norm.modules()]
+        last.first_token_only = self.global_pool == "token" and all(map(self._ignores_other_tokens, affected))
         try:
             yield
         finally:
             last.first_token_only = False
+
+    def _ignores_other_tokens(self, module: nn.Module) -> bool:
+        if is_hooked(module):
+            return False
+        if kind_of(module):
+            return treats_tokens_apart(module)
+        # A class that the user put here may mix tokens, as a convolutional adapter does.
+        return type(module) in self._built_classes or type(module).__module__.startswith("normzoo.")
 
     def head_prefixes(self, weights: Mapping[str, Tensor]) -> tuple[str, ...]:
         pooling_changed = self.norm_after_pool != any(key.startswith("fc_norm.") for key in weights)

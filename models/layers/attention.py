@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .hooks import is_hooked
 from .norms import widen
 from .residual import BlockPlan, Branch
 
@@ -57,8 +58,12 @@ class Attention(Branch):
         return x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2)  # B H N D
 
     def uses_fused_kernel(self, q: Tensor) -> bool:
-        if self.talking_heads or self.logits._forward_hooks or isinstance(q, torch.fx.Proxy):
+        if isinstance(q, torch.fx.Proxy):
             return False
+        # The kernel would bypass these modules, and with them a hook or whatever stands in their place.
+        for module in (self.proj_l, self.logits, self.proj_w, self.attn_drop):
+            if is_hooked(module) or type(module) not in (nn.Identity, nn.Dropout):
+                return False
         # On a CPU the fused kernel is several times slower than plain products in half precision.
         return q.device.type != "cpu" or q.element_size() > 2
 
@@ -70,7 +75,7 @@ class Attention(Branch):
         q, k = q.type_as(v), k.type_as(v)
 
         if self.uses_fused_kernel(q):
-            dropout = self.attn_drop.p if self.training else 0.0
+            dropout = getattr(self.attn_drop, "p", 0.0) if self.attn_drop.training else 0.0
             heads = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=self.scale)
         else:
             logits = self.logits(self.proj_l((q * self.scale) @ k.transpose(-2, -1)))
@@ -94,18 +99,10 @@ class SelfAttention(Attention):
         return [{"q": q, "k": k, "v": v}, {"out": self.proj.weight}]
 
     def forward(self, x: Tensor, sources: Tensor | None = None) -> Tensor:
-        """With `sources`, which are all the tokens, `x` may be only some of them."""
-        if sources is None:
-            qkv = self.qkv(self.input_bias(x)).chunk(3, dim=-1)
-        else:
-            sizes = [self.dim, 2 * self.dim]
-            weights, biases = (
-                self.qkv.weight.split(sizes),
-                self.qkv.bias.split(sizes) if self.qkv.bias is not None else (None, None),
-            )
-            keys_and_values = F.linear(self.input_bias(sources), weights[1], biases[1]).chunk(2, dim=-1)
-            qkv = (F.linear(self.input_bias(x), weights[0], biases[0]), *keys_and_values)
-        return self.attend(self.split_heads(qkv[0]), self.split_heads(qkv[1]), self.split_heads(qkv[2]))
+        """With `sources`, which are all the tokens, `x` may be only the first of them."""
+        qkv = self.qkv(self.input_bias(x if sources is None else sources)).chunk(3, dim=-1)
+        queries = qkv[0] if sources is None else qkv[0][:, : x.shape[1]]
+        return self.attend(self.split_heads(queries), self.split_heads(qkv[1]), self.split_heads(qkv[2]))
 
 
 class ClassAttention(Attention):

@@ -15,9 +15,13 @@ class DepthwiseConv(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         # oneDNN has no quick weight gradient for kernels over 3, and the smaller the map, the slower it is.
         may_be_dense = self.training and self.kernel_size[0] > 3 and not isinstance(input, torch.fx.Proxy)
-        if may_be_dense and input.is_cpu and input.shape[-2] * input.shape[-1] <= _MAX_DENSE_POSITIONS:
-            return self._dense(input)
-        return super().forward(input)
+        is_small = may_be_dense and input.is_cpu and input.shape[-2] * input.shape[-1] <= _MAX_DENSE_POSITIONS
+        return self._dense(input) if is_small and self._is_plain() else super().forward(input)
+
+    def _is_plain(self) -> bool:
+        """Returns whether `_dense` computes this convolution, whose settings a user may have changed."""
+        settings = (self.stride, self.dilation, self.padding, self.padding_mode)
+        return settings == ((1, 1), (1, 1), (self.kernel_size[0] // 2,) * 2, "zeros")
 
     def _taps(self, length: int) -> Tensor:
         """(kernel, from, to): 1 where that tap carries one position to another."""

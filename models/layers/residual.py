@@ -10,6 +10,7 @@ from typing import ClassVar
 
 import torch
 from timm.layers import DropPath
+from timm.models import checkpoint
 from torch import Tensor, nn
 
 from ..design import Design
@@ -159,6 +160,17 @@ class Block(nn.Module):
             )
             modulations = modulations[residual.num_modulations :]
         return self.stream_norm(x)
+
+
+class Stack(nn.Sequential):
+    """Blocks in series, each given the same conditioning. It is always called, so that a hook on it always runs."""
+
+    grad_checkpointing = False
+
+    def forward(self, input: Tensor, *conditioning: Tensor | None) -> Tensor:
+        for block in self:
+            input = checkpoint(block, input, *conditioning) if self.grad_checkpointing else block(input, *conditioning)
+        return input
 
 
 def _group_into_sublayers(branches: Mapping[str, Branch]) -> list[tuple[str, ...]]:
