@@ -8,7 +8,7 @@ from timm.layers import get_device_dtype
 from timm.models import checkpoint
 from torch import Tensor, nn
 
-from . import stamp
+from . import stamp, transformers_route
 from .design import Design, Family
 from .layers.residual import Stack
 from .options import canonical_arguments
@@ -29,6 +29,16 @@ class ZooModel(nn.Module):
         self.num_classes = num_classes
         self.grad_checkpointing = False
         self.transfer = False  # lets the next load take whatever fits
+        self.built_keys: frozenset[str] = frozenset()  # any other key is an adapter's
+        self.built_empty = False  # on the meta device, to be filled later
+        self.has_compared_stamp = False
+
+    def finish_building(self) -> None:
+        """Records what the model was built with, before any client changes it."""
+        self.built_keys = frozenset(self.state_dict())
+        self.built_empty = next(self.parameters()).is_meta
+        if not self.built_empty:
+            transformers_route.keep_initial_values(self)
 
     @property
     def _model_args(self) -> dict[str, Any]:
@@ -44,6 +54,12 @@ class ZooModel(nn.Module):
         for module in self.modules():
             if isinstance(module, Stack):
                 module.grad_checkpointing = enable
+
+    def get_classifier(self) -> nn.Module:
+        raise NotImplementedError
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        raise NotImplementedError
 
     def no_weight_decay(self) -> set[str]:
         return set()
@@ -62,7 +78,14 @@ class ZooModel(nn.Module):
         return stamp.encode(self.stamp())
 
     def set_extra_state(self, state: Tensor) -> None:
-        """Nothing to restore: `_load_from_state_dict` has compared the stamp."""
+        """Compares the stamp, for loaders that set tensors one by one, as transformers does."""
+        stamp.refuse(stamp.compare(stamp.decode(state), self.stamp()))
+        self.has_compared_stamp = True
+
+    def init_non_persistent_buffers(self) -> None:
+        """There are none, but this is the one call that transformers makes after it has loaded weights."""
+        if self.built_empty:
+            transformers_route.finish_loading(self)
 
     def head_prefixes(self, weights: Mapping[str, Tensor]) -> tuple[str, ...]:
         """The keys that a loose load may leave out."""
@@ -82,26 +105,41 @@ class ZooModel(nn.Module):
         """Fits pretrained weights to this model's input size, before timm adapts channels and head."""
         return self.rename_twin_keys(weights)
 
+    def brings_backbone(self, weights: Mapping[str, Any]) -> bool:
+        """Returns false for a load of nothing, of the head alone, or of an adapter and the biases trained with it."""
+        head = self.head_prefixes(weights)
+        keys = {key for key in weights if key != stamp.STAMP_KEY and not key.startswith(head)}
+        own = self.state_dict().keys()
+        if not keys <= own:
+            return True
+        if keys - self.built_keys:
+            return any(not key.endswith(".bias") for key in keys & self.built_keys)
+        return bool(keys)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # Every route ends here, and before any child has been loaded, so a refusal changes nothing.
+        # This runs before any child has been loaded, so a refusal changes nothing.
         keys = [key for key in state_dict if key.startswith(prefix)]
         weights = self.rename_twin_keys({key.removeprefix(prefix): state_dict[key] for key in keys})
-        if strangers := [key for key, value in weights.items() if not isinstance(value, Tensor)]:
+        own = self.state_dict()
+        if strangers := [key for key, value in weights.items() if not isinstance(value, Tensor) and key not in own]:
             raise stamp.WeightsMismatchError(
                 f"This is not a state dict: its entry {strangers[0]!r} is no tensor. "
                 "Pass the part of the checkpoint that holds the weights."
             )
+        if self.brings_backbone(weights) or (self.transfer and stamp.STAMP_KEY in weights):
+            weights = self._reconcile(weights, own)
+        for key in keys:
+            del state_dict[key]
+        state_dict.update({prefix + key: value for key, value in weights.items()})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _reconcile(self, weights: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the tensors to load, with this model's stamp. Raises if they are of another design."""
         if stamp.STAMP_KEY in weights:
             saved_stamp = stamp.decode(weights.pop(stamp.STAMP_KEY))
         else:
             saved_stamp = stamp.twin_stamp(self.design, self.family.defaults.get("placement", "pre"))
-        own = self.state_dict()
         own_stamp = own.pop(stamp.STAMP_KEY)
         weights = stamp.reconcile(weights, saved_stamp, own, self.stamp(), self.head_prefixes(weights), self.transfer)
         self.transfer = False
-
-        for key in keys:
-            del state_dict[key]
-        state_dict.update({prefix + key: value for key, value in weights.items()})
-        state_dict[prefix + stamp.STAMP_KEY] = own_stamp
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        return weights | {stamp.STAMP_KEY: own_stamp}

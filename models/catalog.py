@@ -10,11 +10,12 @@ from typing import Any
 import timm.models
 import torch
 from timm.models import PretrainedCfg, build_model_with_cfg, generate_default_cfgs, register_model
-from torch import nn
+from torch import Tensor, nn
 
 from .base import ZooModel
 from .names import suggest
 from .options import OPTION_NAMES, canonical_arguments, count, number, switch
+from .stamp import WeightsMismatchError
 
 MODELS: dict[str, type[ZooModel]] = {}
 MAX_DEPTH = 20_000  # twice that of the deepest published network; a slip of the finger would build for hours
@@ -34,7 +35,7 @@ def register(model_class: type[ZooModel], name: str, cfg: PretrainedCfg | None =
             lambda **given: _construct(model_class, variant, given),
             variant,
             pretrained,
-            pretrained_filter_fn=lambda weights, model: model.adapt_pretrained(weights),
+            pretrained_filter_fn=_pretrained_weights,
             feature_cfg={"feature_cls": "getter", "out_indices": min(last_stages, _depth(arguments))},
             **arguments,
         )
@@ -49,12 +50,15 @@ def register(model_class: type[ZooModel], name: str, cfg: PretrainedCfg | None =
     MODELS[variant] = model_class
 
 
-def small_image_cfg(model_class: type[ZooModel], classifier: str, fixed_input_size: bool) -> PretrainedCfg:
+def small_image_cfg(
+    model_class: type[ZooModel], classifier: str, fixed_input_size: bool, pool_size: tuple[int, int] | None = None
+) -> PretrainedCfg:
     """For the sizes that are meant for 32-pixel images and have no twin."""
     return PretrainedCfg(
         input_size=(3, 32, 32),
         num_classes=10,
         crop_pct=1.0,
+        pool_size=pool_size,
         first_conv=model_class.first_conv,
         classifier=classifier,
         fixed_input_size=fixed_input_size,
@@ -113,7 +117,17 @@ def _construct(model_class: type[ZooModel], variant: str, given: dict[str, Any])
     with torch.device(device) if device is not None else contextlib.nullcontext():
         model = model_class(options, **given)  # type: ignore[arg-type]
     model.transfer = transfer
-    return model.to(dtype=dtype) if dtype is not None else model
+    if dtype is not None:
+        model.to(dtype=dtype)
+    model.finish_building()
+    return model
+
+
+def _pretrained_weights(weights: dict[str, Any], model: ZooModel) -> dict[str, Tensor]:
+    weights = model.adapt_pretrained(weights)
+    if not model.brings_backbone(weights):  # timm loads loosely when the head differs, and would say nothing
+        raise WeightsMismatchError("These pretrained weights hold nothing of the model's backbone.")
+    return weights
 
 
 def _sizes(name: str, value: Any) -> tuple[int, ...]:

@@ -239,7 +239,7 @@ for _size, _depths, _width in (
     if _size != "small":  # timm has no weights for a V2 of this size
         register(ConvNeXt, f"convnextv2_{_size}", **_shape, gate="none", grn=True)
 
-_SMALL_IMAGES = small_image_cfg(ConvNeXt, "head.fc", fixed_input_size=False)
+_SMALL_IMAGES = small_image_cfg(ConvNeXt, "head.fc", fixed_input_size=False, pool_size=(4, 4))
 for _size, _small_depths, _dims in (("micro", (1, 2, 1), (32, 64, 128)), ("mini", (2, 2, 2), (64, 128, 256))):
     register(
         ConvNeXt,

@@ -1,5 +1,6 @@
 """The Diffusion Transformer (Peebles and Xie, 2023), with the paper's four kinds of conditioning."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -199,7 +200,7 @@ for _size, _width, _depth, _heads, _input in (
         register(
             DiT,
             f"dit_{_size}_{_patch}",
-            _input,
+            dataclasses.replace(_input, pool_size=(32 // _patch, 32 // _patch)),
             patch_size=_patch,
             embed_dim=_width,
             depth=_depth,

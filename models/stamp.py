@@ -40,6 +40,24 @@ def twin_stamp(design: Design, placement: str) -> dict[str, Any]:
     return stamp | {"fixnorm": False}
 
 
+def compare(saved_stamp: Mapping[str, Any], own_stamp: Mapping[str, Any]) -> list[str]:
+    """Returns the differences. An option that the saved stamp lacks is none: it may be newer than the weights."""
+    return [
+        f"{name} is {value!r} in the weights and {own_stamp.get(name)!r} in the model"
+        for name, value in saved_stamp.items()
+        if own_stamp.get(name) != value
+    ]
+
+
+def refuse(differences: Collection[str]) -> None:
+    """Raises if there are any."""
+    if differences:
+        raise WeightsMismatchError(
+            f"These weights do not belong in this model: {'; '.join(differences)}. Build the model with the "
+            "options that the weights were trained with, or with transfer=True to load the tensors that fit."
+        )
+
+
 def reconcile(
     weights: Mapping[str, Tensor],
     saved_stamp: Mapping[str, Any],
@@ -49,12 +67,8 @@ def reconcile(
     transfer: bool,
 ) -> dict[str, Tensor]:
     """The tensors to load in place of `weights`. Keys of the head are left to the caller's `strict`."""
-    differences = [
-        f"{name} is {value!r} in the weights and {own_stamp.get(name)!r} in the model"
-        for name, value in saved_stamp.items()
-        if own_stamp.get(name) != value
-    ]
-    fitting = {key for key in weights if key in own and weights[key].shape == own[key].shape}
+    differences = compare(saved_stamp, own_stamp)
+    fitting = {key for key in weights if key in own and _shape(weights[key]) == _shape(own[key])}
     unused = [key for key in weights if key not in fitting]
     unfilled = [key for key in own if key not in fitting]
     if transfer:
@@ -63,8 +77,8 @@ def reconcile(
             len(fitting),
             len(own),
             "; ".join(differences) or "the options are the same",
-            _summarize(unused),
-            _summarize(unfilled),
+            summarize(unused),
+            summarize(unfilled),
         )
         return {key: weights[key] if key in fitting else value for key, value in own.items()}
 
@@ -76,16 +90,17 @@ def reconcile(
         }
         for problem, keys in key_problems.items():
             if backbone := [key for key in keys if not key.startswith(head_prefixes)]:
-                differences.append(f"{problem} {_summarize(backbone, limit=6)}")
-    if differences:
-        raise WeightsMismatchError(
-            f"These weights do not belong in this model: {'; '.join(differences)}. Build the model with the "
-            "options that the weights were trained with, or with transfer=True to load the tensors that fit."
-        )
+                differences.append(f"{problem} {summarize(backbone, limit=6)}")
+    refuse(differences)
     return dict(weights)
 
 
-def _summarize(keys: Iterable[str], limit: int | None = None) -> str:
+def _shape(entry: Any) -> Any:
+    """Returns a tensor's shape. A quantised layer's state also holds a dtype, and a tuple of its weight and bias."""
+    return tuple(map(_shape, entry)) if isinstance(entry, tuple) else getattr(entry, "shape", None)
+
+
+def summarize(keys: Iterable[str], limit: int | None = None) -> str:
     """Keys, with those that differ only in the numbers of their stage and block folded into one."""
     groups: dict[str, list[str]] = {}
     for key in keys:

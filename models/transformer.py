@@ -70,9 +70,6 @@ class Transformer(ZooModel):
         """From the last block's output to `forward_features`' output."""
         return self.norm(x)
 
-    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        raise NotImplementedError
-
     def prune_head(self) -> None:
         raise NotImplementedError
 
@@ -131,7 +128,8 @@ class Transformer(ZooModel):
                 prefixes.append(tokens[:, : self.num_prefix_tokens])
                 patches = tokens[:, self.num_prefix_tokens :]
                 as_map = output_fmt == "NCHW"
-                maps.append(patches.transpose(1, 2).unflatten(2, grid).contiguous() if as_map else patches)
+                shape = (patches.shape[0], -1, *grid)
+                maps.append(patches.transpose(1, 2).reshape(shape).contiguous() if as_map else patches)
 
         with_prefixes = return_prefix_tokens and self.num_prefix_tokens > 0
         if output_dict:

@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from timm.layers import use_fused_attn
 from torch import Tensor, nn
 
 from .hooks import is_hooked
@@ -14,11 +15,12 @@ MAX_COSINE_SCALE = 100
 
 
 class HeadMixing(nn.Linear):
-    """Talking heads: a linear map across the heads of (B, H, N, M), without moving that axis."""
+    """Talking heads: a linear layer on (B, N, M, H) that needs no copy when the memory is (B, H, N, M)."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight.expand(input.shape[0], -1, -1)
-        return torch.baddbmm(self.bias[:, None], weight, input.flatten(2)).view_as(input)
+        maps = input.permute(0, 3, 1, 2)
+        weight = self.weight.expand(maps.shape[0], -1, -1)
+        return torch.baddbmm(self.bias[:, None], weight, maps.flatten(2)).view_as(maps).permute(0, 2, 3, 1)
 
 
 class Attention(Branch):
@@ -37,6 +39,7 @@ class Attention(Branch):
         self.num_heads = num_heads
         self.head_dim = plan.dim // num_heads
         self.talking_heads = talking_heads
+        self.fused_attn = use_fused_attn()  # timm's switch, which `exportable=True` turns off
 
         cosine = design.qk_norm == "cosine"
         self.scale = 1.0 if cosine else self.head_dim**-0.5
@@ -55,10 +58,15 @@ class Attention(Branch):
         self.proj_drop = nn.Dropout(proj_drop)
 
     def split_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2)  # B H N D
+        # Not unflatten(), after which ONNX's exporter takes the batch size for a constant.
+        return x.reshape(x.shape[0], x.shape[1], self.num_heads, self.head_dim).transpose(1, 2)  # B H N D
+
+    def mix_heads(self, layer: nn.Module, maps: Tensor) -> Tensor:
+        # The heads go last, where a LoRA adapter or a quantised layer expects its features.
+        return layer(maps.permute(0, 2, 3, 1)).permute(0, 3, 1, 2) if self.talking_heads else layer(maps)
 
     def uses_fused_kernel(self, q: Tensor) -> bool:
-        if isinstance(q, torch.fx.Proxy):
+        if not self.fused_attn or isinstance(q, torch.fx.Proxy):
             return False
         # The kernel would bypass these modules, and with them a hook or whatever stands in their place.
         for module in (self.proj_l, self.logits, self.proj_w, self.attn_drop):
@@ -78,8 +86,8 @@ class Attention(Branch):
             dropout = getattr(self.attn_drop, "p", 0.0) if self.attn_drop.training else 0.0
             heads = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=self.scale)
         else:
-            logits = self.logits(self.proj_l((q * self.scale) @ k.transpose(-2, -1)))
-            heads = self.attn_drop(self.proj_w(logits.softmax(dim=-1))) @ v
+            logits = self.logits(self.mix_heads(self.proj_l, (q * self.scale) @ k.transpose(-2, -1)))
+            heads = self.attn_drop(self.mix_heads(self.proj_w, logits.softmax(dim=-1))) @ v
 
         if self.head_gain is not None:
             heads = heads * self.head_gain[:, None, None]

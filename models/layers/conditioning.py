@@ -59,7 +59,7 @@ class TimeEmbedding(nn.Module):
 @torch.fx.wrap
 def _table_rows(images: Tensor, y: Tensor | None, drop: Tensor | None, rate: float, no_class: int) -> Tensor:
     if y is None:
-        return torch.full((images.shape[0],), no_class, device=images.device)
+        return torch.full((images.shape[0],), no_class, dtype=torch.long, device=images.device)
     if drop is None and rate > 0:
         drop = torch.rand(y.shape, device=y.device) < rate
     return y if drop is None else torch.where(drop, no_class, y)

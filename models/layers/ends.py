@@ -18,11 +18,17 @@ class UnitLength(nn.Module):
         return F.normalize(widen(x), dim=-1).type_as(x)
 
 
-class CosineClassifier(nn.Linear):
-    """FixNorm's output side: g cos(w, x), with a learned scalar g that starts at √d."""
+class CosineClassifier(nn.Module):
+    """FixNorm's output side: g cos(w, x), with a learned scalar g that starts at √d.
+
+    It is no `nn.Linear`, or peft would merge an adapter into its weight, which changes the function.
+    """
 
     def __init__(self, dim: int, num_classes: int) -> None:
-        super().__init__(dim, num_classes, bias=False)
+        super().__init__()
+        self.in_features, self.out_features = dim, num_classes
+        self.weight = nn.Linear(dim, num_classes, bias=False).weight
+        self.bias: Tensor | None = None
         self.g = nn.Parameter(torch.full((1,), math.sqrt(dim)))
 
     def forward(self, input: Tensor) -> Tensor:
