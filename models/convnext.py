@@ -6,7 +6,7 @@ Blocks work on (B, H, W, C). The stem and the stages hand out NCHW views of that
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from timm.layers import calculate_drop_path_rates, to_2tuple
+from timm.layers import calculate_drop_path_rates, create_conv2d, to_2tuple
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
@@ -40,10 +40,15 @@ class Stem(nn.Module):
 
 
 class Downsample(nn.Module):
-    def __init__(self, design: Design, in_dim: int, dim: int) -> None:
+    """Halves the map or, in a dilated stage, keeps its size with the same weights."""
+
+    def __init__(self, design: Design, in_dim: int, dim: int, stage_dilation: int) -> None:
         super().__init__()
         self.norm = design.make_norm(design.downsample_norm, in_dim)
-        self.conv = nn.Conv2d(in_dim, dim, kernel_size=2, stride=2)
+        if stage_dilation == 1:
+            self.conv = nn.Conv2d(in_dim, dim, kernel_size=2, stride=2)
+        else:  # the twin dilates this layer by 2 at most
+            self.conv = create_conv2d(in_dim, dim, 2, dilation=min(stage_dilation // 2, 2), padding="same", bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
         return _convolve(self.conv, self.norm(x))
@@ -120,6 +125,7 @@ class ConvNeXt(ZooModel):
         stem_type: str = "patch",
         drop_rate: float = 0.0,
         drop_path_rate: float = 0.0,
+        output_stride: int | None = None,
     ) -> None:
         kernels = [kernel_sizes] * len(depths) if isinstance(kernel_sizes, int) else kernel_sizes
         if not len(depths) == len(dims) == len(kernels):
@@ -134,18 +140,23 @@ class ConvNeXt(ZooModel):
         drop_paths: Any = calculate_drop_path_rates(drop_path_rate, design.depth)
         self.stages: Any = nn.Sequential()
         self.feature_info: list[dict[str, Any]] = []
-        reduction = patch_size
+        reduction, dilation = patch_size, 1
         for stage, (depth, dim, kernel) in enumerate(zip(depths, dims, kernels, strict=True)):
             # The twin halves the map again after a stem of stride 2, which the small stem does not.
             halves = stage > 0 or (patch_size == 2 and not small_stem)
-            reduction *= 2 if halves else 1
+            if halves and reduction == output_stride:
+                dilation *= 2
+            elif halves:
+                reduction *= 2
             first = sum(depths[:stage])
             plans = [BlockPlan(design, dim, i + 1, drop_paths[i]) for i in range(first, first + depth)]
-            blocks = [Block(plan, conv=ConvMlp(plan, kernel, mlp_ratio, act_layer)) for plan in plans]
-            downsample = Downsample(design, dims[max(stage - 1, 0)], dim) if halves else nn.Identity()
+            blocks = [Block(plan, conv=ConvMlp(plan, kernel, mlp_ratio, act_layer, dilation)) for plan in plans]
+            downsample = Downsample(design, dims[max(stage - 1, 0)], dim, dilation) if halves else nn.Identity()
             self.stages.append(Stage(downsample, blocks))
             self.feature_info.append({"module": f"stages.{stage}", "num_chs": dim, "reduction": reduction})
-        if options.get("downsample_norm", "auto") not in ("auto", "none") and reduction == patch_size:
+        if output_stride is not None and reduction > output_stride:
+            raise ValueError(f"output_stride={output_stride} is not the stem's stride, {patch_size}, or a stage's.")
+        if options.get("downsample_norm", "auto") not in ("auto", "none") and reduction * dilation == patch_size:
             raise ValueError("downsample_norm has no effect: with one stage there is no downsampling layer.")
         if img_size is not None and any(side % reduction for side in to_2tuple(img_size)):
             raise ValueError(

@@ -14,6 +14,7 @@ TWINNED = [name.removesuffix("_nz") for name in normzoo.list_models() if timm.is
 SMALL = {"img_size": 32, "patch_size": 8, "embed_dim": 24, "depth": 3}
 NARROW = {"dims": (8, 16, 24, 32), "depths": (1, 2, 1, 1)}
 SMALL_TWINS = [("vit_tiny_patch16_224", SMALL), ("cait_xxs24_224", SMALL), ("convnext_atto", NARROW)]
+SMALL_TWINS += [("convnext_atto", NARROW | {"output_stride": 8})]
 
 
 def pair(name, **arguments):
@@ -36,6 +37,9 @@ def pair(name, **arguments):
         ("convnext_atto", 64, {}),
         ("convnextv2_atto", 64, {}),
         ("convnext_tiny", 32, NARROW | {"patch_size": 2, "global_pool": "max"}),
+        ("convnext_tiny", 64, NARROW | {"output_stride": 16}),
+        ("convnextv2_atto", 40, NARROW | {"output_stride": 8}),
+        ("convnext_tiny", 32, NARROW | {"output_stride": 8, "patch_size": 8}),
         ("vit_small_patch16_224", 32, SMALL | {"global_pool": "avg", "class_token": False}),
         ("vit_tiny_patch16_224", 32, SMALL | {"init_values": 0.1, "qk_norm": True}),
         ("vit_tiny_patch16_224", 48, SMALL | {"dynamic_img_size": True}),
@@ -116,6 +120,12 @@ def test_pretrained_weights_are_adapted_as_timm_would(name, arguments, changes):
     twin, ours = (timm.create_model(name + suffix, **loading, **arguments | changes) for suffix in ("", "_nz"))
     x = torch.randn(2, changes.get("in_chans", 3), *[changes.get("img_size", 32)] * 2)
     assert_close(ours(x), twin(x), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("output_stride", [2, 12])
+def test_an_output_stride_that_no_stage_has_is_refused(output_stride):
+    with pytest.raises(ValueError, match="is not the stem's stride"):
+        timm.create_model("convnext_atto_nz", **NARROW, output_stride=output_stride)
 
 
 def test_set_input_size():

@@ -9,8 +9,8 @@ _MAX_DENSE_POSITIONS = 64
 class DepthwiseConv(nn.Conv2d):
     """Keeps the size of the map."""
 
-    def __init__(self, dim: int, kernel_size: int) -> None:
-        super().__init__(dim, dim, kernel_size, padding=kernel_size // 2, groups=dim)
+    def __init__(self, dim: int, kernel_size: int, dilation: int = 1) -> None:
+        super().__init__(dim, dim, kernel_size, padding=dilation * (kernel_size // 2), dilation=dilation, groups=dim)
 
     def forward(self, input: Tensor) -> Tensor:
         # oneDNN has no quick weight gradient for kernels over 3, and the smaller the map, the slower it is.
@@ -19,7 +19,7 @@ class DepthwiseConv(nn.Conv2d):
         return self._dense(input) if is_small and self._is_plain() else super().forward(input)
 
     def _is_plain(self) -> bool:
-        """Returns whether `_dense` computes this convolution, whose settings a user may have changed."""
+        """Returns whether `_dense` computes this convolution, which may be dilated, or changed by a user."""
         settings = (self.stride, self.dilation, self.padding, self.padding_mode)
         return settings == ((1, 1), (1, 1), (self.kernel_size[0] // 2,) * 2, "zeros")
 

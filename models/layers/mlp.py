@@ -63,12 +63,12 @@ class ConvMlp(Branch):
 
     role = "conv"
 
-    def __init__(self, plan: BlockPlan, kernel_size: int, mlp_ratio: float, act_layer: str) -> None:
+    def __init__(self, plan: BlockPlan, kernel_size: int, mlp_ratio: float, act_layer: str, dilation: int = 1) -> None:
         super().__init__(plan, plan.dim)
         if kernel_size % 2 == 0:
             raise ValueError(f"kernel_sizes must be odd, to keep the size of the map; got {kernel_size}.")
         hidden = _hidden_width(plan.dim, mlp_ratio)
-        self.dw = DepthwiseConv(plan.dim, kernel_size)
+        self.dw = DepthwiseConv(plan.dim, kernel_size, dilation)
         self.fc1 = nn.Linear(plan.dim, hidden)
         self.act = _activation(act_layer)
         self.grn = GlobalResponseNorm(hidden) if plan.design.grn else nn.Identity()
