@@ -88,7 +88,7 @@ class Transformer(ZooModel):
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any] | Callable[[str], float]:
         return {
-            "stem": r"^cls_token|^pos_embed|^patch_embed|^embed_norm|^[ty]_embedder",
+            "stem": r"^(?:cls|reg)_token|^pos_embed|^patch_embed|^embed_norm|^[ty]_embedder",
             "blocks": [(r"^blocks\.(\d+)", None), (r"^norm", (99999,))],
         }
 
@@ -158,24 +158,34 @@ class TransformerClassifier(Transformer):
     """Adds learned positions, a class token, pooling and a classifier."""
 
     pools: ClassVar[tuple[str, ...]]
+    no_embed_class = False  # whether only the patches have positions
+    num_reg_tokens = 0
     cls_token: Tensor | None
+    reg_token: Tensor | None
     fc_norm: nn.Module
+
+    @property
+    def num_prefix_positions(self) -> int:
+        return 0 if self.no_embed_class else self.num_prefix_tokens
 
     def add_ends(self, global_pool: str, cls_token_std: float | None, drop_rate: float, pos_drop_rate: float) -> None:
         """Completes the model and initialises it. Without `cls_token_std` there is no class token."""
-        positions = self.patch_embed.num_patches + self.num_prefix_tokens
+        positions = self.patch_embed.num_patches + self.num_prefix_positions
         self.pos_embed = nn.Parameter(trunc_normal_(torch.empty(1, positions, self.embed_dim), std=0.02))
         self.cls_token = None
         if cls_token_std is not None:
             self.cls_token = nn.Parameter(torch.randn(1, 1, self.embed_dim) * cls_token_std)
+        self.reg_token = None
+        if self.num_reg_tokens:
+            self.reg_token = nn.Parameter(torch.randn(1, self.num_reg_tokens, self.embed_dim) * 1e-6)
         self.pos_drop = nn.Dropout(pos_drop_rate)
         self.head_drop = nn.Dropout(drop_rate)
-        embeddings = [tensor for tensor in (self.pos_embed, self.cls_token) if tensor is not None]
+        embeddings = [tensor for tensor in (self.pos_embed, self.cls_token, self.reg_token) if tensor is not None]
         initialize(self, self.design, _linears_only, self.patch_embed.proj, embeddings)
         self.reset_classifier(self.num_classes, global_pool)
 
     def no_weight_decay(self) -> set[str]:
-        return {"pos_embed", "cls_token"}
+        return {"pos_embed", "cls_token"} | ({"reg_token"} if self.num_reg_tokens else set())
 
     def get_classifier(self) -> nn.Module:
         return self.head
@@ -195,7 +205,7 @@ class TransformerClassifier(Transformer):
 
     def resize_positions(self, old_grid: tuple[int, int]) -> None:
         resized = resample_abs_pos_embed(
-            self.pos_embed, self.patch_embed.grid_size, list(old_grid), self.num_prefix_tokens
+            self.pos_embed, self.patch_embed.grid_size, list(old_grid), self.num_prefix_positions
         )
         self.pos_embed = nn.Parameter(resized, self.pos_embed.requires_grad)
 
@@ -206,7 +216,7 @@ class TransformerClassifier(Transformer):
         return self.run_blocks(*self.embed(x))
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        prefix_tokens = 0 if self.cls_token is None else 1
+        prefix_tokens = (0 if self.cls_token is None else 1) + self.num_reg_tokens
         x = self.head_drop(self.fc_norm(vision_transformer.global_pool_nlc(x, self.global_pool, prefix_tokens)))
         return x if pre_logits else self.head(x)
 

@@ -17,7 +17,7 @@ from .layers.mlp import Mlp
 from .layers.norms import kind_of, treats_tokens_apart
 from .layers.residual import Block, BlockPlan
 from .names import choose
-from .transformer import Conditioning, Size, TransformerClassifier
+from .transformer import Conditioning, Indices, Size, TransformerClassifier
 
 ATTENTION_DEFAULTS = {"qk_norm": "none", "qkv_bias": True}
 NORM_KEYS = ((r"\.norm1\.", ".attn_res.before."), (r"\.norm2\.", ".mlp_res.before."))
@@ -26,7 +26,12 @@ NORM_KEYS = ((r"\.norm1\.", ".attn_res.before."), (r"\.norm2\.", ".mlp_res.befor
 class VisionTransformer(TransformerClassifier):
     family = Family("ViT", ATTENTION_DEFAULTS | {"fixnorm": False})
     pools = ("token", "avg", "avgmax", "max", "")
-    twin_keys = (*NORM_KEYS, (r"\.ls1\.gamma$", ".attn.gate.weight"), (r"\.ls2\.gamma$", ".mlp.gate.weight"))
+    twin_keys = (
+        *NORM_KEYS,
+        # gamma_1 and gamma_2 are the names in the files of DeiT III's authors.
+        (r"\.(ls1\.gamma|gamma_1)$", ".attn.gate.weight"),
+        (r"\.(ls2\.gamma|gamma_2)$", ".mlp.gate.weight"),
+    )
 
     def __init__(
         self,
@@ -49,6 +54,8 @@ class VisionTransformer(TransformerClassifier):
         proj_drop_rate: float = 0.0,
         attn_drop_rate: float = 0.0,
         drop_path_rate: float = 0.0,
+        no_embed_class: bool = False,
+        reg_tokens: int = 0,
     ) -> None:
         design = resolve_design(self.family, options, depth)
 
@@ -59,7 +66,10 @@ class VisionTransformer(TransformerClassifier):
 
         blocks = [block(*pair) for pair in enumerate(calculate_drop_path_rates(drop_path_rate, depth), 1)]
         super().__init__(design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, act_layer, blocks)
-        self.num_prefix_tokens = int(class_token)
+        self.has_class_token = class_token
+        self.num_reg_tokens = reg_tokens
+        self.num_prefix_tokens = int(class_token) + reg_tokens
+        self.no_embed_class = no_embed_class and self.num_prefix_tokens > 0
         self.dynamic_img_size = dynamic_img_size
         self.patch_embed.strict_img_size = not dynamic_img_size
 
@@ -98,6 +108,10 @@ class VisionTransformer(TransformerClassifier):
         # A class that the user put here may mix tokens, as a convolutional adapter does.
         return type(module) in self._built_classes or type(module).__module__.startswith("normzoo.")
 
+    def stamp(self) -> dict[str, Any]:
+        # Only where it is on, so that other models keep the stamp that they always had.
+        return super().stamp() | ({"no_embed_class": True} if self.no_embed_class else {})
+
     def head_prefixes(self, weights: Mapping[str, Tensor]) -> tuple[str, ...]:
         pooling_changed = self.norm_after_pool != any(key.startswith("fc_norm.") for key in weights)
         return ("head.", "norm.", "fc_norm.") if pooling_changed else ("head.",)
@@ -106,11 +120,33 @@ class VisionTransformer(TransformerClassifier):
         positions = self.pos_embed
         if self.dynamic_img_size:
             grid = self.patch_embed.dynamic_feat_size((x.shape[-2], x.shape[-1]))
-            positions = resample_abs_pos_embed(positions, grid, self.patch_embed.grid_size, self.num_prefix_tokens)
+            positions = resample_abs_pos_embed(positions, grid, self.patch_embed.grid_size, self.num_prefix_positions)
         tokens = self.patch_embed(x)
-        if self.cls_token is not None:
-            tokens = torch.cat([self.cls_token.expand(tokens.shape[0], -1, -1), tokens], dim=1)
-        return self.enter_stream(self.pos_drop(tokens + positions)), ()
+        tokens = self._with_prefix(tokens + positions) if self.no_embed_class else self._with_prefix(tokens) + positions
+        return self.enter_stream(self.pos_drop(tokens)), ()
+
+    def _with_prefix(self, patches: Tensor) -> Tensor:
+        learned = [tokens for tokens in (self.cls_token, self.reg_token) if tokens is not None]
+        prefix = [tokens.expand(patches.shape[0], -1, -1) for tokens in learned]
+        return torch.cat([*prefix, patches], dim=1) if prefix else patches
+
+    def get_intermediate_layers(
+        self,
+        x: Tensor,
+        n: Indices = 1,
+        reshape: bool = False,
+        return_prefix_tokens: bool = False,
+        norm: bool = False,
+    ) -> Any:
+        """Returns blocks' outputs, under the name and arguments that code written for DINO uses."""
+        return self.forward_intermediates(
+            x,
+            n,
+            return_prefix_tokens=return_prefix_tokens,
+            norm=norm,
+            output_fmt="NCHW" if reshape else "NLC",
+            intermediates_only=True,
+        )
 
 
 for _size, _width, _depth, _heads in (
@@ -120,6 +156,30 @@ for _size, _width, _depth, _heads in (
     ("large", 1024, 24, 16),
 ):
     register(VisionTransformer, f"vit_{_size}_patch16_224", embed_dim=_width, depth=_depth, num_heads=_heads)
+
+_WIDTH_DEPTH_HEADS = {
+    "small": (384, 12, 6),
+    "medium": (512, 12, 8),
+    "base": (768, 12, 12),
+    "large": (1024, 24, 16),
+    "huge": (1280, 32, 16),
+}
+
+
+def _register_with_layerscale(name: str, size: str, gate_init: float, **defaults: Any) -> None:
+    shape = dict(zip(("embed_dim", "depth", "num_heads"), _WIDTH_DEPTH_HEADS[size], strict=True))
+    register(VisionTransformer, name, **defaults | shape, gate="layerscale", gate_init=gate_init)
+
+
+for _size in ("small", "base", "large"):  # DINOv2's giant has a SwiGLU MLP, which the zoo lacks
+    _register_with_layerscale(f"vit_{_size}_patch14_dinov2", _size, 1e-5, patch_size=14)
+    _register_with_layerscale(
+        f"vit_{_size}_patch14_reg4_dinov2", _size, 1e-5, patch_size=14, reg_tokens=4, no_embed_class=True
+    )
+    for _pixels in (224, 384):
+        _register_with_layerscale(f"deit3_{_size}_patch16_{_pixels}", _size, 1e-6, no_embed_class=True)
+_register_with_layerscale("deit3_medium_patch16_224", "medium", 1e-6, no_embed_class=True)
+_register_with_layerscale("deit3_huge_patch14_224", "huge", 1e-6, patch_size=14, no_embed_class=True)
 
 _SMALL_IMAGES = small_image_cfg(VisionTransformer, "head", fixed_input_size=True)
 for _size, _patch, _width, _depth, _heads in (

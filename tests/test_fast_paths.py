@@ -43,6 +43,7 @@ def test_the_dense_depthwise_convolution(height, width, kernel, monkeypatch):
         *(({"norm": name}, name not in ("batchnorm", "groupnorm", "actnorm")) for name in normzoo.list_norms()),
         ({"init": "fixup", "qkv_bias": False, "qk_norm": "cosine"}, True),
         ({"gate": "rezero", "qk_norm": "rmsnorm", "stream_norm_every": 2}, True),
+        ({"reg_tokens": 2, "no_embed_class": True}, True),
         ({"final_norm": "batchnorm"}, False),
         ({"global_pool": "avg"}, False),
     ],
@@ -55,7 +56,7 @@ def test_skipping_the_tokens_that_the_head_does_not_read(options, skips):
     with FlopCounterMode(display=False) as cost, model.skipping_unread_tokens():
         assert_close(output_and_gradients(model, x, model.parameters()), plain, rtol=1e-9, atol=1e-11)
     assert (cost.get_total_flops() < plain_cost.get_total_flops()) == skips
-    assert model.forward_features(x).shape[1] == 5
+    assert model.forward_features(x).shape[1] == 5 + options.get("reg_tokens", 0)
 
 
 def test_cache_sized_passes_train_as_one_pass_does(cli, monkeypatch):

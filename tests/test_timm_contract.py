@@ -4,7 +4,7 @@ import pickle
 import pytest
 import timm
 import torch
-from helpers import FAMILIES, images, randomize, tiny
+from helpers import FAMILIES, TINY, images, randomize, tiny
 from timm.layers import create_feature_extractor
 from torch.testing import assert_close
 
@@ -25,6 +25,8 @@ def test_small_sizes_run_at_their_declared_input(name):
     cfg = model.pretrained_cfg
     assert model(torch.randn(2, *cfg["input_size"])).shape == ((2, 6, 32, 32) if "dit" in name else (2, 10))
     assert isinstance(model.get_submodule(cfg["first_conv"]), torch.nn.Conv2d)
+    if name.startswith(("convnext", "dit")):
+        assert model.forward_intermediates(torch.randn(1, 3, 32, 32))[1][-1].shape[2:] == cfg["pool_size"]
     assert "dit" in name or model.get_submodule(cfg["classifier"]) is model.get_classifier()
 
 
@@ -101,6 +103,28 @@ def test_runs_under_autocast_and_in_bf16(family, norm):
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(model(images()).float(), expected, atol=0.05, rtol=0.05)
     assert_close(model.bfloat16()(images().bfloat16()).float(), expected, atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "cait_xxs24_224"])
+@pytest.mark.parametrize("how", [{"method": "hook"}, {"method": "hook", "hook_type": "forward_pre"}, {"method": "fx"}])
+def test_attention_maps_are_those_of_the_unfused_twin(name, how):
+    sizes = TINY["vit"][1]
+    twin, ours = randomize(timm.create_model(name, **sizes)), timm.create_model(f"{name}_nz", **sizes)
+    ours.load_state_dict(twin.state_dict())
+    for module in twin.modules():
+        module.fused_attn = False
+    expected, maps = (timm.utils.AttentionExtract(model, **how)(images()) for model in (twin, ours))
+    assert len(maps) == (2 if "vit" in name else 4)
+    assert_close(maps, expected)
+
+
+@each_family
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_holds_nothing_that_onnx_exports_wrongly(family):
+    """`make test-clients` runs the exporter itself."""
+    graph = torch.jit.trace(tiny(family).eval(), images(), check_trace=False).inlined_graph
+    assert not graph.findAllNodes("aten::unflatten")
+    assert all(node.inputsAt(2).toIValue() is not None for node in graph.findAllNodes("aten::full"))
 
 
 def test_convnext_is_channels_last_throughout():

@@ -1,5 +1,7 @@
 """With default options a model is its timm twin."""
 
+import re
+
 import pytest
 import timm
 import torch
@@ -14,7 +16,7 @@ TWINNED = [name.removesuffix("_nz") for name in normzoo.list_models() if timm.is
 SMALL = {"img_size": 32, "patch_size": 8, "embed_dim": 24, "depth": 3}
 NARROW = {"dims": (8, 16, 24, 32), "depths": (1, 2, 1, 1)}
 SMALL_TWINS = [("vit_tiny_patch16_224", SMALL), ("cait_xxs24_224", SMALL), ("convnext_atto", NARROW)]
-SMALL_TWINS += [("convnext_atto", NARROW | {"output_stride": 8})]
+SMALL_TWINS += [("convnext_atto", NARROW | {"output_stride": 8}), ("vit_small_patch14_reg4_dinov2", SMALL)]
 
 
 def pair(name, **arguments):
@@ -43,6 +45,10 @@ def pair(name, **arguments):
         ("vit_small_patch16_224", 32, SMALL | {"global_pool": "avg", "class_token": False}),
         ("vit_tiny_patch16_224", 32, SMALL | {"init_values": 0.1, "qk_norm": True}),
         ("vit_tiny_patch16_224", 48, SMALL | {"dynamic_img_size": True}),
+        ("vit_small_patch14_dinov2", 32, SMALL | {"num_classes": 5}),
+        ("vit_small_patch14_reg4_dinov2", 48, SMALL | {"dynamic_img_size": True, "global_pool": "avg"}),
+        ("vit_tiny_patch16_224", 48, SMALL | {"dynamic_img_size": True, "reg_tokens": 2}),
+        ("deit3_small_patch16_224", 32, SMALL),
         ("cait_s24_224", 32, SMALL | {"global_pool": "avg", "depth_token_only": 0}),
     ],
 )
@@ -65,14 +71,21 @@ def test_shapes_and_pretrained_tags(name, monkeypatch):
     expected = ours.rename_twin_keys(dict(twin.named_parameters()))
     assert {key: p.shape for key, p in ours.named_parameters()} == {key: p.shape for key, p in expected.items()}
     assert getattr(ours, "num_heads", None) == (None if "convnext" in name else twin.blocks[0].attn.num_heads)
-    for key in ("hf_hub_id", "input_size", "mean", "crop_pct", "num_classes"):
+    assert getattr(ours, "no_embed_class", False) == getattr(twin, "no_embed_class", False)
+    for key in ("hf_hub_id", "input_size", "mean", "std", "crop_pct", "num_classes"):
         assert ours.pretrained_cfg[key] == twin.pretrained_cfg[key]
 
 
-@pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "cait_xxs24_224", "convnext_atto", "convnextv2_atto"])
-def test_spread_of_each_initial_tensor(name):
-    ours = timm.create_model(f"{name}_nz")
-    for key, theirs in ours.rename_twin_keys(timm.create_model(name).state_dict()).items():
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        *((name, {}) for name in ("vit_tiny_patch16_224", "cait_xxs24_224", "convnext_atto", "convnextv2_atto")),
+        *((name, {"embed_dim": 48}) for name in ("vit_small_patch14_reg4_dinov2", "deit3_small_patch16_224")),
+    ],
+)
+def test_spread_of_each_initial_tensor(name, arguments):
+    ours = timm.create_model(f"{name}_nz", **arguments)
+    for key, theirs in ours.rename_twin_keys(timm.create_model(name, **arguments).state_dict()).items():
         mine = ours.get_parameter(key)
         if theirs.min() == theirs.max():
             assert_close(mine, theirs, rtol=1e-6, atol=0, msg=key)
@@ -94,6 +107,7 @@ def test_features_as_the_twin_gives_them(name, arguments):
         lambda m: (m.prune_intermediate_layers([0, 1], prune_norm=True), m(x)),
     ]
     if "vit" in name:
+        calls.insert(0, lambda m: m.get_intermediate_layers(x, 2, reshape=True, return_prefix_tokens=True, norm=True))
         calls.insert(0, lambda m: m.forward_intermediates(x, 2, return_prefix_tokens=True, output_fmt="NLC"))
         calls.insert(0, lambda m: m.forward_intermediates(x, 2, return_prefix_tokens=True, output_dict=True))
     assert ours.feature_info == twin.feature_info
@@ -111,6 +125,8 @@ def test_features_as_the_twin_gives_them(name, arguments):
         *((*twin, changes) for twin in SMALL_TWINS for changes in ({"num_classes": 0}, {"in_chans": 1})),
         *((*twin, {"features_only": True}) for twin in SMALL_TWINS),
         ("vit_tiny_patch16_224", SMALL, {"img_size": 48, "patch_size": 4}),
+        ("deit3_small_patch16_224", SMALL, {"img_size": 48}),
+        ("vit_small_patch14_reg4_dinov2", SMALL, {"img_size": 48}),
         ("vit_tiny_patch16_224", SMALL, {"global_pool": "avg", "num_classes": 0}),
     ],
 )
@@ -128,8 +144,17 @@ def test_an_output_stride_that_no_stage_has_is_refused(output_stride):
         timm.create_model("convnext_atto_nz", **NARROW, output_stride=output_stride)
 
 
-def test_set_input_size():
-    twin, ours = pair("vit_tiny_patch16_224", **SMALL)
+def test_the_authors_names_for_deit3s_gates():
+    twin, ours = pair("deit3_small_patch16_224", **SMALL)
+    weights = randomize(twin).state_dict()
+    ours.load_state_dict({re.sub(r"ls(\d)\.gamma", r"gamma_\1", key): value for key, value in weights.items()})
+    x = torch.randn(2, 3, 32, 32)
+    assert_close(ours(x), twin(x))
+
+
+@pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "vit_small_patch14_reg4_dinov2"])
+def test_set_input_size(name):
+    twin, ours = pair(name, **SMALL)
     for model in (twin, ours):
         model.set_input_size(img_size=(16, 24), patch_size=(4, 4))
     x = torch.randn(2, 3, 16, 24)
