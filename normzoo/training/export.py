@@ -1,19 +1,27 @@
 """Writes a run's `model/` folder."""
 
 import dataclasses
+import itertools
+import json
+import shlex
 import shutil
 from pathlib import Path
 
 from safetensors import SafetensorError
 from timm.models._hub import save_for_hf
+from timm.utils import natural_key
 from torch import nn
 
 from ..data.batches import InputFormat
 from ..files import flush_to_disk
+from ..models.dit import DiT
+from ..terminal import say
+
+CLASS_MAP = "class_map.txt"
 
 
 def export_model(model: nn.Module, inputs: InputFormat, classes: list[str], folder: Path) -> None:
-    """Writes timm's hub format. The folder appears whole or not at all."""
+    """Writes timm's hub format and a class map. The folder appears whole or not at all."""
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     data_config = dataclasses.asdict(inputs) | {
@@ -26,8 +34,41 @@ def export_model(model: nn.Module, inputs: InputFormat, classes: list[str], fold
     except SafetensorError as error:  # a full disk, as a rule
         shutil.rmtree(partial)
         raise OSError(f"Cannot write {folder}: {error}") from None
+    _drop_repeated_num_classes(partial / "config.json")
+    (partial / CLASS_MAP).write_text("".join(f"{_as_line(name)}\n" for name in classes), encoding="utf-8")
     shutil.copymode(partial / "config.json", partial / "model.safetensors")  # safetensors writes it private
     for path in (*partial.iterdir(), partial):
         flush_to_disk(path)
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)
+    if not isinstance(model, DiT):
+        _tell_class_order(classes, folder / CLASS_MAP)
+
+
+def _drop_repeated_num_classes(path: Path) -> None:
+    """Leaves it at the top level alone. transformers passes both that and `model_args` to timm, and would fail."""
+    config = json.loads(path.read_text(encoding="utf-8"))
+    config.get("model_args", {}).pop("num_classes", None)
+    path.write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def _as_line(name: str) -> str:
+    """Returns the name as timm will read it back: on one line of UTF-8, without space around it."""
+    return name.replace("\r", " ").replace("\n", " ").encode(errors="replace").decode().strip()
+
+
+def _timm_sorts_alike(classes: list[str]) -> bool:
+    """Returns whether timm is sure to number these classes as we do. It leaves ties, such as `a` and `A`, to chance."""
+    try:
+        return all(natural_key(first) < natural_key(second) for first, second in itertools.pairwise(classes))
+    except ValueError:  # a digit that is no number, such as ²
+        return False
+
+
+def _tell_class_order(classes: list[str], class_map: Path) -> None:
+    if _timm_sorts_alike(classes):
+        return
+    flag = f"--class-map {shlex.quote(str(class_map))}"
+    say(f"timm's scripts would number these classes in another order, and score the model wrongly. Give them {flag}")
+    if changed := [name for name in classes if _as_line(name) != name]:
+        say(f"Warning: a class map cannot hold the name {changed[0]!r}, so timm would leave that class out. Rename it.")
