@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiling only the modules that are imported, and keeping them, saves a minute of the install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test
+.PHONY: demo test test-clients
 
 demo: .venv/installed
 	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
@@ -15,6 +15,9 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
+test-clients: .venv/installed-clients
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/clients
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
@@ -25,3 +28,7 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --no-compile -e '.[dev]'
 	touch $@ .venv/installed
+
+.venv/installed-clients: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --no-compile -e '.[dev,clients]'
+	touch $@ .venv/installed-dev .venv/installed

@@ -28,7 +28,7 @@ def adapted(family, targets=("fc1",), **options):
         torch.manual_seed(1)
         model = randomize(tiny(family, **options)).eval()
     for name, layer in list(model.named_modules()):
-        if name.endswith(targets) and isinstance(layer, nn.Linear):
+        if name.endswith(targets):
             model.set_submodule(name, LowRank(layer))
     return model
 

@@ -47,9 +47,10 @@ class Attention(Branch):
         self.q_norm = design.make_norm("none" if cosine else design.qk_norm, self.head_dim)
         self.k_norm = design.make_norm("none" if cosine else design.qk_norm, self.head_dim)
 
-        self.proj_l = HeadMixing(num_heads, num_heads) if talking_heads else nn.Identity()
+        # None, not an Identity, on which peft would fail when it looks for layers by this name.
+        self.proj_l = HeadMixing(num_heads, num_heads) if talking_heads else None
         self.logits = nn.Identity()  # a forward hook here sees the input of the softmax
-        self.proj_w = HeadMixing(num_heads, num_heads) if talking_heads else nn.Identity()
+        self.proj_w = HeadMixing(num_heads, num_heads) if talking_heads else None
         self.attn_drop = nn.Dropout(attn_drop)
         self.head_gain = nn.Parameter(torch.ones(num_heads)) if self.slots.head_gain else None
         self.input_bias = plan.fixup_bias()
@@ -61,15 +62,15 @@ class Attention(Branch):
         # Not unflatten(), after which ONNX's exporter takes the batch size for a constant.
         return x.reshape(x.shape[0], x.shape[1], self.num_heads, self.head_dim).transpose(1, 2)  # B H N D
 
-    def mix_heads(self, layer: nn.Module, maps: Tensor) -> Tensor:
+    def mix_heads(self, layer: nn.Module | None, maps: Tensor) -> Tensor:
         # The heads go last, where a LoRA adapter or a quantised layer expects its features.
-        return layer(maps.permute(0, 2, 3, 1)).permute(0, 3, 1, 2) if self.talking_heads else layer(maps)
+        return maps if layer is None else layer(maps.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
     def uses_fused_kernel(self, q: Tensor) -> bool:
-        if not self.fused_attn or isinstance(q, torch.fx.Proxy):
+        if self.talking_heads or not self.fused_attn or isinstance(q, torch.fx.Proxy):
             return False
         # The kernel would bypass these modules, and with them a hook or whatever stands in their place.
-        for module in (self.proj_l, self.logits, self.proj_w, self.attn_drop):
+        for module in (self.logits, self.attn_drop):
             if is_hooked(module) or type(module) not in (nn.Identity, nn.Dropout):
                 return False
         # On a CPU the fused kernel is several times slower than plain products in half precision.
