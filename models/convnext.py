@@ -6,8 +6,7 @@ Blocks work on (B, H, W, C). The stem and the stages hand out NCHW views of that
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from timm.layers import calculate_drop_path_rates, to_2tuple
-from timm.models import checkpoint_seq
+from timm.layers import calculate_drop_path_rates, create_conv2d, to_2tuple
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
@@ -17,14 +16,15 @@ from .design import Design, Family, resolve_design
 from .initialization import initialize, truncated_normal
 from .layers.ends import UnitLength, create_classifier
 from .layers.mlp import ConvMlp
-from .layers.residual import Block, BlockPlan
+from .layers.residual import Block, BlockPlan, Stack
 from .names import choose
 from .transformer import Indices, Size
 
 
-def _convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:
+def _convolve(conv: nn.Module, x: Tensor) -> Tensor:
     """A convolution on (B, H, W, C) whose output starts a stream, and so has the weights' precision."""
-    return conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).contiguous().type_as(conv.weight)
+    weight = next(conv.parameters())  # an adapter in the convolution's place need not have a `weight`
+    return conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).contiguous().type_as(weight)
 
 
 class Stem(nn.Module):
@@ -40,10 +40,15 @@ class Stem(nn.Module):
 
 
 class Downsample(nn.Module):
-    def __init__(self, design: Design, in_dim: int, dim: int) -> None:
+    """Halves the map or, in a dilated stage, keeps its size with the same weights."""
+
+    def __init__(self, design: Design, in_dim: int, dim: int, stage_dilation: int) -> None:
         super().__init__()
         self.norm = design.make_norm(design.downsample_norm, in_dim)
-        self.conv = nn.Conv2d(in_dim, dim, kernel_size=2, stride=2)
+        if stage_dilation == 1:
+            self.conv = nn.Conv2d(in_dim, dim, kernel_size=2, stride=2)
+        else:  # the twin dilates this layer by 2 at most
+            self.conv = create_conv2d(in_dim, dim, 2, dilation=min(stage_dilation // 2, 2), padding="same", bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
         return _convolve(self.conv, self.norm(x))
@@ -53,13 +58,10 @@ class Stage(nn.Module):
     def __init__(self, downsample: nn.Module, blocks: Sequence[Block]) -> None:
         super().__init__()
         self.downsample = downsample
-        self.blocks = nn.Sequential(*blocks)
-        self.grad_checkpointing = False
+        self.blocks = Stack(*blocks)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.downsample(x.permute(0, 2, 3, 1))
-        x = checkpoint_seq(self.blocks, x) if self.grad_checkpointing else self.blocks(x)
-        return x.permute(0, 3, 1, 2)
+        return self.blocks(self.downsample(x.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
 
 
 class Head(nn.Module):
@@ -123,6 +125,7 @@ class ConvNeXt(ZooModel):
         stem_type: str = "patch",
         drop_rate: float = 0.0,
         drop_path_rate: float = 0.0,
+        output_stride: int | None = None,
     ) -> None:
         kernels = [kernel_sizes] * len(depths) if isinstance(kernel_sizes, int) else kernel_sizes
         if not len(depths) == len(dims) == len(kernels):
@@ -137,18 +140,23 @@ class ConvNeXt(ZooModel):
         drop_paths: Any = calculate_drop_path_rates(drop_path_rate, design.depth)
         self.stages: Any = nn.Sequential()
         self.feature_info: list[dict[str, Any]] = []
-        reduction = patch_size
+        reduction, dilation = patch_size, 1
         for stage, (depth, dim, kernel) in enumerate(zip(depths, dims, kernels, strict=True)):
             # The twin halves the map again after a stem of stride 2, which the small stem does not.
             halves = stage > 0 or (patch_size == 2 and not small_stem)
-            reduction *= 2 if halves else 1
+            if halves and reduction == output_stride:
+                dilation *= 2
+            elif halves:
+                reduction *= 2
             first = sum(depths[:stage])
             plans = [BlockPlan(design, dim, i + 1, drop_paths[i]) for i in range(first, first + depth)]
-            blocks = [Block(plan, conv=ConvMlp(plan, kernel, mlp_ratio, act_layer)) for plan in plans]
-            downsample = Downsample(design, dims[max(stage - 1, 0)], dim) if halves else nn.Identity()
+            blocks = [Block(plan, conv=ConvMlp(plan, kernel, mlp_ratio, act_layer, dilation)) for plan in plans]
+            downsample = Downsample(design, dims[max(stage - 1, 0)], dim, dilation) if halves else nn.Identity()
             self.stages.append(Stage(downsample, blocks))
             self.feature_info.append({"module": f"stages.{stage}", "num_chs": dim, "reduction": reduction})
-        if options.get("downsample_norm", "auto") not in ("auto", "none") and reduction == patch_size:
+        if output_stride is not None and reduction > output_stride:
+            raise ValueError(f"output_stride={output_stride} is not the stem's stride, {patch_size}, or a stage's.")
+        if options.get("downsample_norm", "auto") not in ("auto", "none") and reduction * dilation == patch_size:
             raise ValueError("downsample_norm has no effect: with one stage there is no downsampling layer.")
         if img_size is not None and any(side % reduction for side in to_2tuple(img_size)):
             raise ValueError(
@@ -175,10 +183,6 @@ class ConvNeXt(ZooModel):
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
         blocks = [(r"^stages\.(\d+)\.downsample", (0,)), (r"^stages\.(\d+)\.blocks\.(\d+)", None)]
         return {"stem": r"^stem", "blocks": r"^stages\.(\d+)" if coarse else blocks}
-
-    def set_grad_checkpointing(self, enable: bool = True) -> None:
-        for stage in self.stages:
-            stage.grad_checkpointing = enable
 
     def get_classifier(self) -> nn.Module:
         return self.head.fc
@@ -246,7 +250,7 @@ for _size, _depths, _width in (
     if _size != "small":  # timm has no weights for a V2 of this size
         register(ConvNeXt, f"convnextv2_{_size}", **_shape, gate="none", grn=True)
 
-_SMALL_IMAGES = small_image_cfg(ConvNeXt, "head.fc", fixed_input_size=False)
+_SMALL_IMAGES = small_image_cfg(ConvNeXt, "head.fc", fixed_input_size=False, pool_size=(4, 4))
 for _size, _small_depths, _dims in (("micro", (1, 2, 1), (32, 64, 128)), ("mini", (2, 2, 2), (64, 128, 256))):
     register(
         ConvNeXt,

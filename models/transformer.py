@@ -14,7 +14,7 @@ from .base import ZooModel
 from .design import Design
 from .initialization import Layer, initialize, truncated_normal
 from .layers.ends import UnitLength, create_classifier
-from .layers.residual import Block
+from .layers.residual import Block, Stack
 from .names import choose
 
 Size = int | Sequence[int]
@@ -52,7 +52,7 @@ class Transformer(ZooModel):
         self.patch_embed: Any = PatchEmbed(to_2tuple(img_size), to_2tuple(patch_size), in_chans, embed_dim)
         self.embed_norm = design.make_norm(design.embed_norm, embed_dim)
         self.fixnorm = UnitLength() if design.fixnorm else nn.Identity()
-        self.blocks: Any = nn.Sequential(*blocks)
+        self.blocks: Any = Stack(*blocks)
         self._describe_features()
 
     def _describe_features(self) -> None:
@@ -70,9 +70,6 @@ class Transformer(ZooModel):
         """From the last block's output to `forward_features`' output."""
         return self.norm(x)
 
-    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        raise NotImplementedError
-
     def prune_head(self) -> None:
         raise NotImplementedError
 
@@ -84,16 +81,14 @@ class Transformer(ZooModel):
         return self.fixnorm(self.embed_norm(tokens.contiguous()))
 
     def run_blocks(self, x: Tensor, conditioning: Conditioning) -> Tensor:
-        for block in self.blocks:
-            x = self.run_block(block, x, *conditioning)
-        return self.finish(x, conditioning)
+        return self.finish(self.blocks(x, *conditioning), conditioning)
 
     def stamp(self) -> dict[str, Any]:
         return super().stamp() | {"num_heads": self.num_heads}
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any] | Callable[[str], float]:
         return {
-            "stem": r"^cls_token|^pos_embed|^patch_embed|^embed_norm|^[ty]_embedder",
+            "stem": r"^(?:cls|reg)_token|^pos_embed|^patch_embed|^embed_norm|^[ty]_embedder",
             "blocks": [(r"^blocks\.(\d+)", None), (r"^norm", (99999,))],
         }
 
@@ -133,7 +128,8 @@ class Transformer(ZooModel):
                 prefixes.append(tokens[:, : self.num_prefix_tokens])
                 patches = tokens[:, self.num_prefix_tokens :]
                 as_map = output_fmt == "NCHW"
-                maps.append(patches.transpose(1, 2).unflatten(2, grid).contiguous() if as_map else patches)
+                shape = (patches.shape[0], -1, *grid)
+                maps.append(patches.transpose(1, 2).reshape(shape).contiguous() if as_map else patches)
 
         with_prefixes = return_prefix_tokens and self.num_prefix_tokens > 0
         if output_dict:
@@ -150,7 +146,7 @@ class Transformer(ZooModel):
         self, indices: Indices = 1, prune_norm: bool = False, prune_head: bool = True
     ) -> list[int]:
         taken, last = feature_take_indices(len(self.blocks), indices)
-        self.blocks = self.blocks[: last + 1]
+        del self.blocks[last + 1 :]
         if prune_norm:
             self.norm = nn.Identity()
         if prune_head:
@@ -162,24 +158,34 @@ class TransformerClassifier(Transformer):
     """Adds learned positions, a class token, pooling and a classifier."""
 
     pools: ClassVar[tuple[str, ...]]
+    no_embed_class = False  # whether only the patches have positions
+    num_reg_tokens = 0
     cls_token: Tensor | None
+    reg_token: Tensor | None
     fc_norm: nn.Module
+
+    @property
+    def num_prefix_positions(self) -> int:
+        return 0 if self.no_embed_class else self.num_prefix_tokens
 
     def add_ends(self, global_pool: str, cls_token_std: float | None, drop_rate: float, pos_drop_rate: float) -> None:
         """Completes the model and initialises it. Without `cls_token_std` there is no class token."""
-        positions = self.patch_embed.num_patches + self.num_prefix_tokens
+        positions = self.patch_embed.num_patches + self.num_prefix_positions
         self.pos_embed = nn.Parameter(trunc_normal_(torch.empty(1, positions, self.embed_dim), std=0.02))
         self.cls_token = None
         if cls_token_std is not None:
             self.cls_token = nn.Parameter(torch.randn(1, 1, self.embed_dim) * cls_token_std)
+        self.reg_token = None
+        if self.num_reg_tokens:
+            self.reg_token = nn.Parameter(torch.randn(1, self.num_reg_tokens, self.embed_dim) * 1e-6)
         self.pos_drop = nn.Dropout(pos_drop_rate)
         self.head_drop = nn.Dropout(drop_rate)
-        embeddings = [tensor for tensor in (self.pos_embed, self.cls_token) if tensor is not None]
+        embeddings = [tensor for tensor in (self.pos_embed, self.cls_token, self.reg_token) if tensor is not None]
         initialize(self, self.design, _linears_only, self.patch_embed.proj, embeddings)
         self.reset_classifier(self.num_classes, global_pool)
 
     def no_weight_decay(self) -> set[str]:
-        return {"pos_embed", "cls_token"}
+        return {"pos_embed", "cls_token"} | ({"reg_token"} if self.num_reg_tokens else set())
 
     def get_classifier(self) -> nn.Module:
         return self.head
@@ -199,7 +205,7 @@ class TransformerClassifier(Transformer):
 
     def resize_positions(self, old_grid: tuple[int, int]) -> None:
         resized = resample_abs_pos_embed(
-            self.pos_embed, self.patch_embed.grid_size, list(old_grid), self.num_prefix_tokens
+            self.pos_embed, self.patch_embed.grid_size, list(old_grid), self.num_prefix_positions
         )
         self.pos_embed = nn.Parameter(resized, self.pos_embed.requires_grad)
 
@@ -210,7 +216,7 @@ class TransformerClassifier(Transformer):
         return self.run_blocks(*self.embed(x))
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        prefix_tokens = 0 if self.cls_token is None else 1
+        prefix_tokens = (0 if self.cls_token is None else 1) + self.num_reg_tokens
         x = self.head_drop(self.fc_norm(vision_transformer.global_pool_nlc(x, self.global_pool, prefix_tokens)))
         return x if pre_logits else self.head(x)
 

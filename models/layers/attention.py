@@ -4,8 +4,10 @@ import math
 
 import torch
 import torch.nn.functional as F
+from timm.layers import use_fused_attn
 from torch import Tensor, nn
 
+from .hooks import is_hooked
 from .norms import widen
 from .residual import BlockPlan, Branch
 
@@ -13,11 +15,12 @@ MAX_COSINE_SCALE = 100
 
 
 class HeadMixing(nn.Linear):
-    """Talking heads: a linear map across the heads of (B, H, N, M), without moving that axis."""
+    """Talking heads: a linear layer on (B, N, M, H) that needs no copy when the memory is (B, H, N, M)."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight.expand(input.shape[0], -1, -1)
-        return torch.baddbmm(self.bias[:, None], weight, input.flatten(2)).view_as(input)
+        maps = input.permute(0, 3, 1, 2)
+        weight = self.weight.expand(maps.shape[0], -1, -1)
+        return torch.baddbmm(self.bias[:, None], weight, maps.flatten(2)).view_as(maps).permute(0, 2, 3, 1)
 
 
 class Attention(Branch):
@@ -36,6 +39,7 @@ class Attention(Branch):
         self.num_heads = num_heads
         self.head_dim = plan.dim // num_heads
         self.talking_heads = talking_heads
+        self.fused_attn = use_fused_attn()  # timm's switch, which `exportable=True` turns off
 
         cosine = design.qk_norm == "cosine"
         self.scale = 1.0 if cosine else self.head_dim**-0.5
@@ -43,9 +47,10 @@ class Attention(Branch):
         self.q_norm = design.make_norm("none" if cosine else design.qk_norm, self.head_dim)
         self.k_norm = design.make_norm("none" if cosine else design.qk_norm, self.head_dim)
 
-        self.proj_l = HeadMixing(num_heads, num_heads) if talking_heads else nn.Identity()
+        # None, not an Identity, on which peft would fail when it looks for layers by this name.
+        self.proj_l = HeadMixing(num_heads, num_heads) if talking_heads else None
         self.logits = nn.Identity()  # a forward hook here sees the input of the softmax
-        self.proj_w = HeadMixing(num_heads, num_heads) if talking_heads else nn.Identity()
+        self.proj_w = HeadMixing(num_heads, num_heads) if talking_heads else None
         self.attn_drop = nn.Dropout(attn_drop)
         self.head_gain = nn.Parameter(torch.ones(num_heads)) if self.slots.head_gain else None
         self.input_bias = plan.fixup_bias()
@@ -54,11 +59,20 @@ class Attention(Branch):
         self.proj_drop = nn.Dropout(proj_drop)
 
     def split_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2)  # B H N D
+        # Not unflatten(), after which ONNX's exporter takes the batch size for a constant.
+        return x.reshape(x.shape[0], x.shape[1], self.num_heads, self.head_dim).transpose(1, 2)  # B H N D
+
+    def mix_heads(self, layer: nn.Module | None, maps: Tensor) -> Tensor:
+        # The heads go last, where a LoRA adapter or a quantised layer expects its features.
+        return maps if layer is None else layer(maps.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
     def uses_fused_kernel(self, q: Tensor) -> bool:
-        if self.talking_heads or self.logits._forward_hooks or isinstance(q, torch.fx.Proxy):
+        if self.talking_heads or not self.fused_attn or isinstance(q, torch.fx.Proxy):
             return False
+        # The kernel would bypass these modules, and with them a hook or whatever stands in their place.
+        for module in (self.logits, self.attn_drop):
+            if is_hooked(module) or type(module) not in (nn.Identity, nn.Dropout):
+                return False
         # On a CPU the fused kernel is several times slower than plain products in half precision.
         return q.device.type != "cpu" or q.element_size() > 2
 
@@ -70,11 +84,11 @@ class Attention(Branch):
         q, k = q.type_as(v), k.type_as(v)
 
         if self.uses_fused_kernel(q):
-            dropout = self.attn_drop.p if self.training else 0.0
+            dropout = getattr(self.attn_drop, "p", 0.0) if self.attn_drop.training else 0.0
             heads = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=self.scale)
         else:
-            logits = self.logits(self.proj_l((q * self.scale) @ k.transpose(-2, -1)))
-            heads = self.attn_drop(self.proj_w(logits.softmax(dim=-1))) @ v
+            logits = self.logits(self.mix_heads(self.proj_l, (q * self.scale) @ k.transpose(-2, -1)))
+            heads = self.attn_drop(self.mix_heads(self.proj_w, logits.softmax(dim=-1))) @ v
 
         if self.head_gain is not None:
             heads = heads * self.head_gain[:, None, None]
@@ -94,18 +108,10 @@ class SelfAttention(Attention):
         return [{"q": q, "k": k, "v": v}, {"out": self.proj.weight}]
 
     def forward(self, x: Tensor, sources: Tensor | None = None) -> Tensor:
-        """With `sources`, which are all the tokens, `x` may be only some of them."""
-        if sources is None:
-            qkv = self.qkv(self.input_bias(x)).chunk(3, dim=-1)
-        else:
-            sizes = [self.dim, 2 * self.dim]
-            weights, biases = (
-                self.qkv.weight.split(sizes),
-                self.qkv.bias.split(sizes) if self.qkv.bias is not None else (None, None),
-            )
-            keys_and_values = F.linear(self.input_bias(sources), weights[1], biases[1]).chunk(2, dim=-1)
-            qkv = (F.linear(self.input_bias(x), weights[0], biases[0]), *keys_and_values)
-        return self.attend(self.split_heads(qkv[0]), self.split_heads(qkv[1]), self.split_heads(qkv[2]))
+        """With `sources`, which are all the tokens, `x` may be only the first of them."""
+        qkv = self.qkv(self.input_bias(x if sources is None else sources)).chunk(3, dim=-1)
+        queries = qkv[0] if sources is None else qkv[0][:, : x.shape[1]]
+        return self.attend(self.split_heads(queries), self.split_heads(qkv[1]), self.split_heads(qkv[2]))
 
 
 class ClassAttention(Attention):
