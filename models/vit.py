@@ -167,8 +167,8 @@ _WIDTH_DEPTH_HEADS = {
 
 
 def _register_with_layerscale(name: str, size: str, gate_init: float, **defaults: Any) -> None:
-    shape = dict(zip(("embed_dim", "depth", "num_heads"), _WIDTH_DEPTH_HEADS[size], strict=True))
-    register(VisionTransformer, name, **defaults | shape, gate="layerscale", gate_init=gate_init)
+    defaults["embed_dim"], defaults["depth"], defaults["num_heads"] = _WIDTH_DEPTH_HEADS[size]
+    register(VisionTransformer, name, **defaults, gate="layerscale", gate_init=gate_init)
 
 
 for _size in ("small", "base", "large"):  # DINOv2's giant has a SwiGLU MLP, which the zoo lacks
