@@ -1,5 +1,6 @@
 """What all families share: the design, stamped weights, and the parts of timm's contract that follow."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
@@ -12,6 +13,7 @@ from . import stamp, transformers_route
 from .design import Design, Family
 from .layers.residual import Stack
 from .options import canonical_arguments
+from .zoo_structure import ZooStructure
 
 Part = TypeVar("Part", bound=nn.Module)
 
@@ -32,6 +34,7 @@ class ZooModel(nn.Module):
         self.built_keys: frozenset[str] = frozenset()  # any other key is an adapter's
         self.built_empty = False  # on the meta device, to be filled later
         self.has_compared_stamp = False
+        self.arguments: dict[str, Any] = {}  # of its constructor, with the defaults
 
     def finish_building(self) -> None:
         """Records what the model was built with, before any client changes it."""
@@ -60,6 +63,16 @@ class ZooModel(nn.Module):
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         raise NotImplementedError
+
+    def describe_structure(self) -> ZooStructure:
+        return ZooStructure(self)
+
+    def stream_shape(self) -> tuple[int, int] | None:
+        """Returns the tokens of an image and their width, if they are the same in every block."""
+        return None
+
+    def skipping_unread_tokens(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def no_weight_decay(self) -> set[str]:
         return set()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import RefusedCombinationError
 from .catalog import register, small_image_cfg
 from .design import Family, resolve_design
 from .layers.attention import ClassAttention, SelfAttention
@@ -69,7 +70,11 @@ class Cait(TransformerClassifier):
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         super().reset_classifier(num_classes, global_pool)
         if self.global_pool == "token" and not self.blocks_token_only:
-            raise ValueError("With depth_token_only=0 the class token never sees the image; use global_pool='avg'.")
+            raise RefusedCombinationError(
+                "With depth_token_only=0 the class token never sees the image; use global_pool='avg'.",
+                "depth_token_only",
+                "global_pool",
+            )
 
     def embed(self, x: Tensor) -> tuple[Tensor, Conditioning]:  # type: ignore[override]
         return self.enter_stream(self.pos_drop(self.patch_embed(x) + self.pos_embed)), ()

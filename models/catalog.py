@@ -12,8 +12,9 @@ import torch
 from timm.models import PretrainedCfg, build_model_with_cfg, generate_default_cfgs, register_model
 from torch import Tensor, nn
 
+from ..errors import OptionError
+from ..names import suggest
 from .base import ZooModel
-from .names import suggest
 from .options import OPTION_NAMES, canonical_arguments, count, number, switch
 from .stamp import WeightsMismatchError
 
@@ -86,7 +87,7 @@ def _depth(arguments: Mapping[str, Any]) -> int:
 
 def _within_limit(name: str, blocks: int) -> int:
     if blocks > MAX_DEPTH:
-        raise ValueError(f"{name} asks for {blocks:,} blocks, and the limit is {MAX_DEPTH:,}.")
+        raise OptionError(f"{name} asks for {blocks:,} blocks, and the limit is {MAX_DEPTH:,}.", name)
     return blocks
 
 
@@ -110,13 +111,16 @@ def _construct(model_class: type[ZooModel], variant: str, given: dict[str, Any])
     for name, value in given.items():
         if name not in parameters:
             valid = [*parameters, *OPTION_NAMES, "transfer"]
-            raise ValueError(f"{variant} has no argument {name!r}.{suggest(name, valid)} Valid: {', '.join(valid)}.")
+            raise OptionError(
+                f"{variant} has no argument {name!r}.{suggest(name, valid)} Valid: {', '.join(valid)}.", name
+            )
         given[name] = _checked(name, value, parameters[name].annotation)
 
     # A context, not arguments: a user's norm need not know about devices.
     with torch.device(device) if device is not None else contextlib.nullcontext():
         model = model_class(options, **given)  # type: ignore[arg-type]
     model.transfer = transfer
+    model.arguments = {name: parameter.default for name, parameter in parameters.items()} | given
     if dtype is not None:
         model.to(dtype=dtype)
     model.finish_building()
@@ -132,8 +136,8 @@ def _pretrained_weights(weights: dict[str, Any], model: ZooModel) -> dict[str, T
 
 def _sizes(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, list | tuple) or not value:
-        raise ValueError(f"{name} must be a list of whole numbers, not {value!r}.")
-    return tuple(count(f"Each of {name}", item) for item in value)
+        raise OptionError(f"{name} must be a list of whole numbers, not {value!r}.", name)
+    return tuple(count(name, item) for item in value)
 
 
 def _checked(name: str, value: Any, annotation: Any) -> Any:
@@ -145,14 +149,14 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
         return _within_limit(name, value) if name.startswith("depth") else value
     if annotation is float:
         if number(name, value, minimum=0) >= 1 and "drop" in name:
-            raise ValueError(f"{name} is a probability and must be below 1, not {value!r}.")
+            raise OptionError(f"{name} is a probability and must be below 1, not {value!r}.", name)
         return value
     if annotation is str:
         if not isinstance(value, str):
-            raise ValueError(f"{name} must be a name, so that it can be saved with the model; got {value!r}.")
+            raise OptionError(f"{name} must be a name, so that it can be saved with the model; got {value!r}.", name)
         return value
     if name in ("depths", "dims") or isinstance(value, list | tuple):
         if name in _PAIRS and len(value) != 2:
-            raise ValueError(f"{name} must be a number, or a height and a width; got {value!r}.")
+            raise OptionError(f"{name} must be a number, or a height and a width; got {value!r}.", name)
         return _sizes(name, value)
     return count(name, value)

@@ -7,17 +7,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from timm.layers import calculate_drop_path_rates, create_conv2d, to_2tuple
-from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
+from ..errors import RefusedCombinationError
+from ..internals import feature_take_indices
+from ..names import choose
 from .base import ZooModel
 from .catalog import register, small_image_cfg
 from .design import Design, Family, resolve_design
-from .initialization import initialize, truncated_normal
+from .initialization import apply_init, draw_base_weights, truncated_normal
 from .layers.ends import UnitLength, create_classifier
 from .layers.mlp import ConvMlp
 from .layers.residual import Block, BlockPlan, Stack
-from .names import choose
 from .transformer import Indices, Size
 
 
@@ -96,6 +97,7 @@ class ConvNeXt(ZooModel):
         },
         roles=("conv",),
         norms_stem_and_head=True,
+        has_quick_kernels=True,
     )
     first_conv = "stem.conv"
     twin_keys = (
@@ -129,8 +131,11 @@ class ConvNeXt(ZooModel):
     ) -> None:
         kernels = [kernel_sizes] * len(depths) if isinstance(kernel_sizes, int) else kernel_sizes
         if not len(depths) == len(dims) == len(kernels):
-            raise ValueError(
-                f"depths={depths}, dims={dims} and kernel_sizes={kernel_sizes} need one entry for each stage."
+            raise RefusedCombinationError(
+                f"depths={depths}, dims={dims} and kernel_sizes={kernel_sizes} need one entry for each stage.",
+                "depths",
+                "dims",
+                "kernel_sizes",
             )
         design = resolve_design(self.family, options, sum(depths))
         super().__init__(design, in_chans, num_classes, act_layer)
@@ -155,18 +160,24 @@ class ConvNeXt(ZooModel):
             self.stages.append(Stage(downsample, blocks))
             self.feature_info.append({"module": f"stages.{stage}", "num_chs": dim, "reduction": reduction})
         if output_stride is not None and reduction > output_stride:
-            raise ValueError(f"output_stride={output_stride} is not the stem's stride, {patch_size}, or a stage's.")
+            raise RefusedCombinationError(
+                f"output_stride={output_stride} is not the stem's stride, {patch_size}, or a stage's.", "output_stride"
+            )
         if options.get("downsample_norm", "auto") not in ("auto", "none") and reduction * dilation == patch_size:
-            raise ValueError("downsample_norm has no effect: with one stage there is no downsampling layer.")
+            raise RefusedCombinationError(
+                "downsample_norm has no effect: with one stage there is no downsampling layer.", "downsample_norm"
+            )
         if img_size is not None and any(side % reduction for side in to_2tuple(img_size)):
-            raise ValueError(
+            raise RefusedCombinationError(
                 f"This ConvNeXt reduces its input {reduction}-fold, which does not divide img_size={img_size}. "
-                "For small images use stem_type='small' with patch_size=2 or 1, or fewer stages."
+                "For small images use stem_type='small' with patch_size=2 or 1, or fewer stages.",
+                "img_size",
             )
 
         self.num_features = self.head_hidden_size = dims[-1]
         self.head = Head(design, dims[-1], drop_rate)
-        initialize(self, design, truncated_normal, self.stem.conv)
+        draw_base_weights(self, design, truncated_normal)
+        apply_init(self, design, {self.stem.conv: "input"}, {})
         self.reset_classifier(num_classes, global_pool)
 
     def head_prefixes(self, weights: Mapping[str, Tensor]) -> tuple[str, ...]:

@@ -1,13 +1,11 @@
 """What was built: each norm and gate of a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import timm.layers
 from torch import nn
 
-from .discovery import find_norms
-from .layers.gates import Gate
+from .discovery import find_gates, find_norms
 from .layers.residual import Block
 
 
@@ -56,7 +54,11 @@ class Description:
 
 
 def describe(model: nn.Module) -> Description:
-    """Each norm's site, kind, axes and eps, and each gate, for a zoo model or any other."""
+    """Returns each norm's site, kind, axes and eps, and each gate, in an object that prints as two tables.
+
+    Args:
+        model: A zoo model or any other.
+    """
     norms = [
         NormRow(norm.site, norm.kind, norm.dim, norm.axes, getattr(norm.module, "eps", None))
         for norm in find_norms(model)
@@ -71,19 +73,6 @@ def describe(model: nn.Module) -> Description:
         if isinstance(block, Block) and block.modulation is not None and block.adaln_gate_positions()
     ]
     return Description(norms, gates)
-
-
-def find_gates(model: nn.Module) -> Iterator[tuple[str, str, nn.Parameter]]:
-    """The site, kind and values of each gate that is a parameter."""
-    for site, module in model.named_modules():
-        if isinstance(module, Gate):
-            yield site, "fixup" if site.endswith("fixup_gain") else module.kind, module.weight
-        elif isinstance(module, timm.layers.LayerScale | timm.layers.LayerScale2d):
-            yield site, "layerscale", module.gamma
-        elif type(module).__name__.endswith(("Block", "BlockClassAttn")):  # timm's CaiT and ConvNeXt
-            for name, values in module.named_parameters(recurse=False):
-                if name.startswith("gamma"):
-                    yield f"{site}.{name}", "layerscale", values
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -1,4 +1,4 @@
-"""Finds the norms of any model: the zoo's, torch's and timm's, with their layout."""
+"""Finds the norms and gates of any model: the zoo's, torch's and timm's, with their layout."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,23 +6,22 @@ from dataclasses import dataclass
 import timm.layers.grn
 from timm.models import mlp_mixer
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.conv import _ConvNd
-from torch.nn.modules.instancenorm import _InstanceNorm
 from torchvision.ops import FrozenBatchNorm2d
 
+from ..internals import AnyBatchNorm, AnyInstanceNorm, all_children
+from .layers.gates import gate_kind
 from .layers.mlp import GlobalResponseNorm
 from .layers.norms import kind_of
 
-_CHANNELS_FIRST_TYPES = (_BatchNorm, _InstanceNorm, nn.GroupNorm, FrozenBatchNorm2d)
+_CHANNELS_FIRST_TYPES = (AnyBatchNorm, AnyInstanceNorm, nn.GroupNorm, FrozenBatchNorm2d)
 _KINDS: tuple[tuple[tuple[type, ...], str, tuple[str, ...]], ...] = (
     ((nn.LayerNorm,), "layernorm", ("channels",)),
     ((nn.RMSNorm, timm.layers.RmsNorm, timm.layers.RmsNorm2d), "rmsnorm", ("channels",)),
     ((timm.layers.SimpleNorm, timm.layers.SimpleNorm2d), "simplenorm", ("channels",)),
-    ((_BatchNorm,), "batchnorm", ("batch", "tokens")),
+    ((AnyBatchNorm,), "batchnorm", ("batch", "tokens")),
     ((FrozenBatchNorm2d, timm.layers.FrozenBatchNormAct2d), "frozen-batchnorm", ()),
     ((nn.GroupNorm,), "groupnorm", ("tokens", "channels")),
-    ((_InstanceNorm,), "instancenorm", ("tokens",)),
+    ((AnyInstanceNorm,), "instancenorm", ("tokens",)),
     ((mlp_mixer.Affine,), "affine", ()),
 )
 # GRN recalibrates channels inside an MLP; it does not stand where a norm would.
@@ -46,9 +45,8 @@ class FoundNorm:
 
 
 def find_norms(model: nn.Module, prefix: str = "") -> Iterator[FoundNorm]:
-    # Not named_children(), which lists a module that stands under two names only once.
-    for name, module in model._modules.items():
-        if module is None or kind_of(module) == "none":
+    for name, module in all_children(model).items():
+        if module is None or kind_of(module) == "none" or gate_kind(module):
             continue
         found = _identify(prefix + name, module)
         if found is not None:
@@ -57,23 +55,24 @@ def find_norms(model: nn.Module, prefix: str = "") -> Iterator[FoundNorm]:
             yield from find_norms(module, f"{prefix}{name}.")
 
 
-def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+def batch_norms(model: nn.Module) -> list[AnyBatchNorm]:
     """Returns torch's BatchNorm layers, of any dimension, inside other norms too."""
-    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+    return [module for module in model.modules() if isinstance(module, AnyBatchNorm)]
 
 
-def find_gains(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Returns, by name, what has several axes and yet is no layer's matrix.
-
-    These are the parameters of norms, and vectors that are shaped to broadcast, such as a gain of shape (1, 1, d).
-    """
-    in_norms = {parameter for norm in find_norms(model) for parameter in norm.module.parameters()}
-    in_layers = {module.weight for module in model.modules() if isinstance(module, nn.Linear | _ConvNd | nn.Embedding)}
-    return {
-        name: p
-        for name, p in model.named_parameters()
-        if p.ndim > 1 and (p in in_norms or (p not in in_layers and max(p.shape) == p.numel()))
-    }
+def find_gates(model: nn.Module) -> Iterator[tuple[str, str, nn.Parameter]]:
+    """Yields the site, kind and values of each parameter of a gate."""
+    for site, module in model.named_modules():
+        if kind := gate_kind(module):
+            parameters = dict(module.named_parameters())
+            for name, values in parameters.items():
+                yield site if len(parameters) == 1 else f"{site}.{name}", kind, values
+        elif isinstance(module, timm.layers.LayerScale | timm.layers.LayerScale2d):
+            yield site, "layerscale", module.gamma
+        elif type(module).__name__.endswith(("Block", "BlockClassAttn")):  # timm's CaiT and ConvNeXt
+            for name, values in module.named_parameters(recurse=False):
+                if name.startswith("gamma"):
+                    yield f"{site}.{name}", "layerscale", values
 
 
 def _identify(site: str, module: nn.Module) -> FoundNorm | None:

@@ -10,9 +10,10 @@ from timm.layers import calculate_drop_path_rates, resample_patch_embed
 from timm.models import PretrainedCfg
 from torch import Tensor, nn
 
+from ..errors import OptionError
 from .catalog import register
 from .design import Family, resolve_design
-from .initialization import initialize, xavier, zero
+from .initialization import apply_init, draw_base_weights, truncated_normal, zero
 from .layers.attention import CrossAttention, SelfAttention
 from .layers.conditioning import LabelEmbedding, Modulation, TimeEmbedding, modulate, sincos_positions
 from .layers.mlp import Mlp
@@ -27,7 +28,7 @@ _LABEL_TABLE = "y_embedder.embedding_table.weight"
 class DiT(Transformer):
     """Called as `model(x, t, y)`. Returns a map of x's shape, then as many variance channels if learned."""
 
-    family = Family("DiT", ATTENTION_DEFAULTS | {"conditioning": "adaln-zero", "zero_init": True})
+    family = Family("DiT", ATTENTION_DEFAULTS | {"conditioning": "adaln-zero", "zero_init": True}, task="diffusion")
     twin_keys = (
         (r"^x_embedder\.", "patch_embed."),
         (r"^final_layer\.adaLN_modulation\.1\.", "final_modulation.linear."),
@@ -55,7 +56,9 @@ class DiT(Transformer):
     ) -> None:
         design = resolve_design(self.family, options, depth)
         if embed_dim % 4:
-            raise ValueError(f"DiT's sine and cosine positions need an embed_dim that 4 divides, not {embed_dim}.")
+            raise OptionError(
+                f"DiT's sine and cosine positions need an embed_dim that 4 divides, not {embed_dim}.", "embed_dim"
+            )
 
         def block(index: int, drop_path: Any) -> Block:
             plan = BlockPlan(design, embed_dim, index, drop_path)
@@ -82,9 +85,11 @@ class DiT(Transformer):
         return sincos_positions(self.embed_dim, *self.patch_embed.grid_size)
 
     def _initialize(self) -> None:
-        initialize(self, self.design, xavier, self.patch_embed.proj)
+        draw_base_weights(self, self.design, None if self.design.init_std is None else truncated_normal)
         for embedding in (self.y_embedder.embedding_table, self.t_embedder.mlp[0], self.t_embedder.mlp[2]):
             nn.init.normal_(embedding.weight, std=0.02)  # type: ignore[arg-type]
+        table = {"label_table": self.y_embedder.embedding_table.weight}
+        apply_init(self, self.design, {self.patch_embed.proj: "input", self.head: "output"}, table)
         if self.design.zero_init:
             zeroed: list[Any] = [self.head]
             if self.final_modulation is not None:
@@ -93,6 +98,10 @@ class DiT(Transformer):
                 zeroed += [block.modulation.linear for block in self.blocks]
             for layer in zeroed:
                 zero(layer)
+
+    @property
+    def label_drop_rate(self) -> float:
+        return self.y_embedder.drop_rate
 
     def no_weight_decay(self) -> set[str]:
         return {_LABEL_TABLE}

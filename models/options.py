@@ -1,16 +1,19 @@
 """The zoo's options: their names, the values they take, and timm's spellings of them."""
 
+import contextlib
+import json
 import math
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
+from ..errors import OptionError
+from ..names import as_switch, choose
 from .layers.gates import GATES
+from .layers.inits import INITS
 from .layers.norms import NORMS
 from .layers.placements import PLACEMENTS
-from .names import as_switch, choose
 
-INITS = ("default", "xavier", "fixup", "t-fixup")
 CONDITIONINGS = ("adaln-zero", "adaln", "cross-attention", "in-context")
 SIZE_LISTS = ("depths", "dims", "kernel_sizes")
 
@@ -18,21 +21,21 @@ SIZE_LISTS = ("depths", "dims", "kernel_sizes")
 def switch(name: str, value: Any) -> bool:
     state = bool(value) if value in (0, 1) else as_switch(value)
     if state is None:
-        raise ValueError(f"{name} must be true or false, not {value!r}.")
+        raise OptionError(f"{name} must be true or false, not {value!r}.", name)
     return state
 
 
 def number(name: str, value: Any, minimum: float = -math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
-        raise ValueError(f"{name} must be a finite number, not {value!r}.")
+        raise OptionError(f"{name} must be a finite number, not {value!r}.", name)
     if value < minimum:
-        raise ValueError(f"{name} must be at least {minimum:g}, not {value!r}.")
+        raise OptionError(f"{name} must be at least {minimum:g}, not {value!r}.", name)
     return float(value)
 
 
 def count(name: str, value: Any, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or value < minimum:
-        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+        raise OptionError(f"{name} must be a whole number of at least {minimum}, not {value!r}.", name)
     return int(value)
 
 
@@ -41,6 +44,22 @@ def _side_norm(name: str, value: Any, *extra: str) -> str | bool:
     if as_switch(value):
         return True
     return choose(name, value, [*NORMS.names(), *extra], NORMS.hint)
+
+
+def _positive(name: str, value: Any) -> float:
+    if number(name, value) <= 0:
+        raise OptionError(f"{name} must be above 0, not {value!r}.", name)
+    return float(value)
+
+
+def _norm_arguments(name: str, value: Any) -> dict[str, Any]:
+    """Returns them as they will be read back from a saved model, so that the two build the same."""
+    if as_switch(value) is False:
+        return {}
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        with contextlib.suppress(TypeError, ValueError):
+            return json.loads(json.dumps(dict(value), allow_nan=False, sort_keys=True))
+    raise OptionError(f"{name} must map names to finite numbers, words or lists of them, not {value!r}.", name)
 
 
 Parser = Callable[[str, Any], Any]
@@ -55,10 +74,12 @@ _PARSERS: dict[str, Parser] = {
     "placement": lambda name, value: PLACEMENTS.resolve(value),
     "gate": lambda name, value: GATES.resolve(value),
     "gate_init": _or_auto(number),
-    "init": lambda name, value: choose(name, value, INITS),
+    "init": lambda name, value: INITS.resolve(value),
+    "init_std": _or_auto(_positive),
     "qk_norm": lambda name, value: _side_norm(name, value, "cosine"),
     "qkv_bias": switch,
     "norm_eps": _or_auto(lambda name, value: number(name, value, minimum=0)),
+    "norm_args": _norm_arguments,
     "norm_groups": _or_auto(count),
     "after_norm_init": _or_auto(number),
     "stream_norm_every": lambda name, value: 0 if as_switch(value) is False else count(name, value, 0),
@@ -92,23 +113,25 @@ _REFUSED_TIMM_ARGUMENTS = {
 
 def _from_timm(name: str, value: Any) -> dict[str, Any]:
     if name in _REFUSED_TIMM_ARGUMENTS:
-        raise ValueError(f"timm's {name} is not taken here; use {_REFUSED_TIMM_ARGUMENTS[name]}.")
+        raise OptionError(f"timm's {name} is not taken here; use {_REFUSED_TIMM_ARGUMENTS[name]}.", name)
     if name == "use_grn":
         return {"grn": value}
     if name == "norm_layer":
         if not isinstance(value, str):
-            raise ValueError(
+            raise OptionError(
                 "A class as norm_layer could not be saved with the model. Use norm='layernorm' or another "
-                "name from normzoo.list_norms(); normzoo.register_norm adds your own."
+                "name from normzoo.list_norms(); normzoo.register_norm adds your own.",
+                "norm_layer",
             )
         return {"norm": value.lower().removesuffix("2d")}
     if name in ("init_values", "ls_init_value"):
         if as_switch(value) is False:
             return {"gate": "none"}
         if value == 0:
-            raise ValueError(
+            raise OptionError(
                 f"{name}=0 removes LayerScale from some timm models and zeroes it in others. "
-                "Use gate='none', or gate='layerscale' with gate_init=0."
+                "Use gate='none', or gate='layerscale' with gate_init=0.",
+                name,
             )
         return {"gate": "layerscale", "gate_init": value}
     return {name: value}
@@ -122,6 +145,6 @@ def canonical_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in _from_timm(given_name, given_value).items():
             value = parse_option(name, value) if name in _PARSERS else value
             if name in result and result[name] != value:
-                raise ValueError(f"{source[name]} and {given_name} both set {name}, differently. Give one.")
+                raise OptionError(f"{source[name]} and {given_name} both set {name}, differently. Give one.", name)
             result[name], source[name] = value, given_name
     return result

@@ -41,10 +41,10 @@ def twin_stamp(design: Design, placement: str) -> dict[str, Any]:
 
 
 def compare(saved_stamp: Mapping[str, Any], own_stamp: Mapping[str, Any]) -> list[str]:
-    """Returns the differences. An option that the saved stamp lacks is none: it may be newer than the weights."""
+    """Returns the differences. Of the options that the saved stamp lacks, only `norm_args` can be one."""
     return [
         f"{name} is {value!r} in the weights and {own_stamp.get(name)!r} in the model"
-        for name, value in saved_stamp.items()
+        for name, value in {"norm_args": None, **saved_stamp}.items()
         if own_stamp.get(name) != value
     ]
 

@@ -11,15 +11,16 @@ import timm
 import torch
 from timm.layers import get_device_dtype
 from timm.models import load_pretrained, register_model
-from timm.models._input import update_model_args
 from torch import Tensor, nn
 
+from ..errors import RefusedCombinationError
+from ..internals import saved_model_args, update_model_args
 from . import feature_shift
 from .base import ZooModel
 from .design import NORM_OPTIONS, Design
 from .discovery import FoundNorm, find_norms
-from .layers.norms import DEFAULT_GROUPS, NORMS, Norm, create_norm, kind_of, takes_eps
-from .names import RefusedCombinationError
+from .layers.norms import DEFAULT_GROUPS, NORMS, Norm, create_norm, kind_of, takes_argument, takes_eps
+from .options import parse_option
 
 Model = TypeVar("Model", bound=nn.Module)
 SWAPPED_ARCHITECTURE = "normzoo_swapped"
@@ -54,6 +55,7 @@ def swap_norms(
     groups: int | None = None,
     *,
     only: str | Sequence[str] | None = None,
+    norm_args: Mapping[str, Any] | None = None,
     images: Tensor | None = None,
 ) -> Model:
     """Replaces the norms of a model in place, and returns it. If it cannot, it raises and changes nothing.
@@ -67,6 +69,7 @@ def swap_norms(
         groups: For `groupnorm`.
         only: Which norms to replace: kinds, as `describe` gives them, or patterns for the names of norms or of the
             modules that hold them, such as `blocks.*.norm1` or `layer4`. By default, all.
+        norm_args: The new norm's own hyperparameters.
         images: A batch on which to measure the features. By default, noise.
     """
     norm, selectors = NORMS.resolve(norm), [only] if isinstance(only, str) else only
@@ -79,7 +82,9 @@ def swap_norms(
             f"Cannot replace {unknown[0].site} ({type(unknown[0].module).__name__}): "
             "its layout, or the activation inside it, is not known."
         )
-    create_norm(norm, 2 * (groups or DEFAULT_GROUPS), eps, groups=groups)  # refuses an eps or groups that it lacks
+    swap = swap_arguments(norm, eps, groups, selectors, norm_args)
+    # Refuses an option that the norm lacks.
+    create_norm(norm, 2 * (groups or DEFAULT_GROUPS), eps, groups=groups, norm_args=swap["norm_args"])
 
     chosen = {old.site for old in found}
     zoo_models = {name: module for name, module in model.named_modules() if isinstance(module, ZooModel)}
@@ -87,12 +92,12 @@ def swap_norms(
     for name, zoo in zoo_models.items():
         kept = {old.kind for old in everything if _is_within(old.site, name) and old.site not in chosen}
         if kinds := {old.kind for old in found if _is_within(old.site, name)}:
-            designs[name] = _swapped_design(zoo.design, kinds, kept, norm, eps, groups)
+            designs[name] = _swapped_design(zoo.design, kinds, kept, swap)
     replacements: dict[nn.Module, nn.Module] = {}
     for old in found:
         design = next((design for name, design in designs.items() if _is_within(old.site, name)), None)
         try:
-            new = _replacement(old, norm, eps, groups, design)
+            new = _replacement(old, swap, design)
         except ValueError as error:
             raise type(error)(f"At {old.site}: {error}") from None
         replacements[old.module] = new.to(**get_device_dtype(model)).train(old.module.training)
@@ -109,7 +114,7 @@ def swap_norms(
     if not designs:
         label = f"{norm}_{groups or DEFAULT_GROUPS}" if norm == "groupnorm" else norm
         _mark_weights(model, label, None if len(found) == len(everything) else sorted(chosen))
-        _record_swap(model, swap_arguments(norm, eps, groups, selectors))
+        _record_swap(model, swap)
     if is_trained:
         shift = "changes its features; pass images= to see how far"
         if batch is not None and before is not None:
@@ -119,9 +124,12 @@ def swap_norms(
     return model
 
 
-def swap_arguments(norm: str, eps: float | None, groups: int | None, only: Sequence[str] | None) -> dict[str, Any]:
+def swap_arguments(
+    norm: str, eps: float | None, groups: int | None, only: Sequence[str] | None, norm_args: Any
+) -> dict[str, Any]:
     """Returns a swap as a saved model records it."""
-    return {"norm": NORMS.resolve(norm), "eps": eps, "groups": groups, "only": only and list(only)}
+    own = parse_option("norm_args", norm_args)
+    return {"norm": NORMS.resolve(norm), "eps": eps, "groups": groups, "only": only and list(only), "norm_args": own}
 
 
 @register_model
@@ -176,20 +184,21 @@ def _leave_fused_paths(model: nn.Module) -> None:
             module.use_nested_tensor = False
 
 
-def _swapped_design(
-    design: Design, kinds: set[str], kept: set[str], norm: str, eps: float | None, groups: int | None
-) -> Design:
+def _swapped_design(design: Design, kinds: set[str], kept: set[str], swap: Mapping[str, Any]) -> Design:
     """`kinds` are those that are replaced, and `kept` those of the norms that stay."""
-    if kinds & kept or (kept and (eps is not None or groups is not None)):
+    norm, eps, groups = swap["norm"], swap["eps"], swap["groups"]
+    if kinds & {*kept, *design.slot_norms} or (kept and (eps is not None or groups is not None)):
         raise RefusedCombinationError(
             "A zoo model's options could not describe this swap, so it could not be saved. Swap all norms of a kind, "
             f"without eps or groups, or build the model with {', '.join(NORM_OPTIONS)}."
         )
     stays = {"none", "cosine", *kept}
-    swapped = dataclasses.replace(design, **{name: norm for name in NORM_OPTIONS if getattr(design, name) not in stays})  # type: ignore[arg-type]
+    swapped = dataclasses.replace(design, **{name: norm for name in NORM_OPTIONS if getattr(design, name) not in stays})
     in_use = swapped.norms_in_use
     swapped = dataclasses.replace(
         swapped,
+        norm_args={k: v for k, v in design.norm_args.items() if any(takes_argument(kind, k) for kind in in_use)}
+        | swap["norm_args"],
         norm_eps=(design.norm_eps if eps is None else eps) if any(map(takes_eps, in_use)) else None,
         norm_groups=(groups or design.norm_groups or DEFAULT_GROUPS) if "groupnorm" in in_use else None,
     )
@@ -199,21 +208,25 @@ def _swapped_design(
 
 def _adopt_design(model: ZooModel, design: Design) -> None:
     """Keeps the stamp and the saved arguments true."""
-    changed = [name for name in (*NORM_OPTIONS, "norm_eps", "norm_groups") if name in model._model_args]
+    changed = [name for name in (*NORM_OPTIONS, "norm_eps", "norm_groups") if name in saved_model_args(model)]
     values = {name: getattr(design, name) for name in ("norm", *changed)}
     given = {"norm_eps": design.norm_eps, "norm_groups": design.norm_groups}
     values |= {name: value for name, value in given.items() if value is not None}
+    if design.norm_args or model.design.norm_args:
+        values["norm_args"] = design.norm_args
     update_model_args(model, **{name: "auto" if value is None else value for name, value in values.items()})
     model.design = design
 
 
-def _replacement(old: FoundNorm, norm: str, eps: float | None, groups: int | None, design: Design | None) -> nn.Module:
-    module = old.module
+def _replacement(old: FoundNorm, swap: Mapping[str, Any], design: Design | None) -> nn.Module:
+    module, norm, eps = old.module, swap["norm"], swap["eps"]
     if design is not None and kind_of(module):
         new = design.make_norm(norm, **vars(module)["normzoo_site"])
     else:
         kept_eps = getattr(module, "eps", None) if takes_eps(norm) else None
-        new = create_norm(norm, old.dim or 0, kept_eps if eps is None else eps, groups=groups)
+        new = create_norm(
+            norm, old.dim or 0, kept_eps if eps is None else eps, groups=swap["groups"], norm_args=swap["norm_args"]
+        )
     if isinstance(new, Norm):
         for name, source in old.affine_parameters().items():
             if (target := getattr(new, name)) is not None and source.numel() == target.numel():
@@ -226,7 +239,7 @@ def _replacement(old: FoundNorm, norm: str, eps: float | None, groups: int | Non
 def _mark_weights(model: nn.Module, norm: str, some_sites: list[str] | None) -> None:
     """Adds a key, so that the weights do not load unnoticed into a model with other norms."""
     if some_sites is None:
-        for name in [name for name in model._buffers if name.startswith(_MARK)]:
+        for name in [name for name, _ in model.named_buffers(recurse=False) if name.startswith(_MARK)]:
             delattr(model, name)
     else:
         norm += f"_at_{zlib.crc32(' '.join(some_sites).encode()):08x}"
@@ -237,7 +250,7 @@ def _mark_weights(model: nn.Module, norm: str, some_sites: list[str] | None) -> 
 def _record_swap(model: Any, swap: dict[str, Any]) -> None:
     """Has timm save one of its models as `normzoo_swapped`."""
     if architecture := getattr(model, "pretrained_cfg", {}).get("architecture"):
-        saved = getattr(model, "_model_args", {})
+        saved = saved_model_args(model)
         base = saved.get("base", architecture)
         update_model_args(model, base=base, norm_swaps=[*saved.get("norm_swaps", ()), swap])
         model.pretrained_cfg = model.default_cfg = model.pretrained_cfg | {"architecture": SWAPPED_ARCHITECTURE}

@@ -6,16 +6,16 @@ from typing import Any, ClassVar
 import torch
 from timm.layers import PatchEmbed, resample_abs_pos_embed, to_2tuple, trunc_normal_
 from timm.models import vision_transformer
-from timm.models._features import feature_take_indices
-from timm.models._input import update_model_input_size
 from torch import Tensor, nn
 
+from ..errors import RefusedCombinationError
+from ..internals import feature_take_indices, update_model_input_size
+from ..names import choose
 from .base import ZooModel
 from .design import Design
-from .initialization import Layer, initialize, truncated_normal
+from .initialization import Layer, apply_init, draw_base_weights, truncated_normal
 from .layers.ends import UnitLength, create_classifier
 from .layers.residual import Block, Stack
-from .names import choose
 
 Size = int | Sequence[int]
 Indices = int | list[int] | None
@@ -24,7 +24,11 @@ Conditioning = tuple[Tensor | None, ...]  # a block's arguments after the stream
 
 def check_patches(img_size: Size, patch_size: Size) -> None:
     if any(side % patch for side, patch in zip(to_2tuple(img_size), to_2tuple(patch_size), strict=True)):
-        raise ValueError(f"patch_size={patch_size} does not divide img_size={img_size}: pixels would be cut off.")
+        raise RefusedCombinationError(
+            f"patch_size={patch_size} does not divide img_size={img_size}: pixels would be cut off.",
+            "patch_size",
+            "img_size",
+        )
 
 
 class Transformer(ZooModel):
@@ -82,6 +86,9 @@ class Transformer(ZooModel):
 
     def run_blocks(self, x: Tensor, conditioning: Conditioning) -> Tensor:
         return self.finish(self.blocks(x, *conditioning), conditioning)
+
+    def stream_shape(self) -> tuple[int, int]:
+        return self.patch_embed.num_patches, self.embed_dim
 
     def stamp(self) -> dict[str, Any]:
         return super().stamp() | {"num_heads": self.num_heads}
@@ -180,8 +187,9 @@ class TransformerClassifier(Transformer):
             self.reg_token = nn.Parameter(torch.randn(1, self.num_reg_tokens, self.embed_dim) * 1e-6)
         self.pos_drop = nn.Dropout(pos_drop_rate)
         self.head_drop = nn.Dropout(drop_rate)
-        embeddings = [tensor for tensor in (self.pos_embed, self.cls_token, self.reg_token) if tensor is not None]
-        initialize(self, self.design, _linears_only, self.patch_embed.proj, embeddings)
+        draw_base_weights(self, self.design, _linears_only)
+        embeddings = {name: getattr(self, name) for name in ("pos_embed", "cls_token", "reg_token")}
+        apply_init(self, self.design, {self.patch_embed.proj: "input"}, embeddings)
         self.reset_classifier(self.num_classes, global_pool)
 
     def no_weight_decay(self) -> set[str]:
@@ -194,7 +202,9 @@ class TransformerClassifier(Transformer):
         if global_pool is not None:
             global_pool = choose("global_pool", global_pool, self.pools)
             if global_pool == "token" and self.cls_token is None:
-                raise ValueError("global_pool='token' needs the class token; use global_pool='avg'.")
+                raise RefusedCombinationError(
+                    "global_pool='token' needs the class token; use global_pool='avg'.", "global_pool"
+                )
             self.global_pool = global_pool
         self.num_classes = num_classes
         self.head = self.adopt(create_classifier(self.design, self.embed_dim, num_classes))
@@ -224,7 +234,7 @@ class TransformerClassifier(Transformer):
         return self.forward_head(self.forward_features(x))
 
 
-def _linears_only(layer: Layer) -> None:
+def _linears_only(layer: Layer, std: float) -> None:
     # As in the twins, the patch convolution keeps torch's own initialisation.
     if isinstance(layer, nn.Linear):
-        truncated_normal(layer)
+        truncated_normal(layer, std)

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 from timm.layers import calculate_drop_path_rates, resample_abs_pos_embed
-from timm.models._input import update_model_args
 from torch import Tensor, nn
 
+from ..errors import RefusedCombinationError
+from ..internals import is_hooked, update_model_args
+from ..names import choose
 from .catalog import register, small_image_cfg
 from .design import Family, resolve_design
 from .layers.attention import SelfAttention
-from .layers.hooks import is_hooked
+from .layers.gates import Scale, gate_kind
 from .layers.mlp import Mlp
 from .layers.norms import kind_of, treats_tokens_apart
 from .layers.residual import Block, BlockPlan
-from .names import choose
 from .transformer import Conditioning, Indices, Size, TransformerClassifier
 
 ATTENTION_DEFAULTS = {"qk_norm": "none", "qkv_bias": True}
@@ -24,7 +25,7 @@ NORM_KEYS = ((r"\.norm1\.", ".attn_res.before."), (r"\.norm2\.", ".mlp_res.befor
 
 
 class VisionTransformer(TransformerClassifier):
-    family = Family("ViT", ATTENTION_DEFAULTS | {"fixnorm": False})
+    family = Family("ViT", ATTENTION_DEFAULTS | {"fixnorm": False}, has_quick_kernels=True)
     pools = ("token", "avg", "avgmax", "max", "")
     twin_keys = (
         *NORM_KEYS,
@@ -77,7 +78,11 @@ class VisionTransformer(TransformerClassifier):
         global_pool = choose("global_pool", global_pool, self.pools)
         self.norm_after_pool = global_pool not in ("token", "") if fc_norm is None else fc_norm
         if fc_norm and design.final_norm == "none":
-            raise ValueError("fc_norm=True moves the final norm after the pooling, but there is none; set final_norm.")
+            raise RefusedCombinationError(
+                "fc_norm=True moves the final norm after the pooling, but there is none; set final_norm.",
+                "fc_norm",
+                "final_norm",
+            )
         final_norm = design.make_norm(design.final_norm, embed_dim, single_token=self.norm_after_pool)
         self.norm = nn.Identity() if self.norm_after_pool else final_norm
         self.fc_norm = final_norm if self.norm_after_pool else nn.Identity()
@@ -105,6 +110,8 @@ class VisionTransformer(TransformerClassifier):
             return False
         if kind_of(module):
             return treats_tokens_apart(module)
+        if gate_kind(module):
+            return isinstance(module, Scale)
         # A class that the user put here may mix tokens, as a convolutional adapter does.
         return type(module) in self._built_classes or type(module).__module__.startswith("normzoo.")
 

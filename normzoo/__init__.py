@@ -1,45 +1,98 @@
-"""ViT, CaiT, ConvNeXt and DiT with pluggable norms and placements. The import registers them in timm."""
+"""ViT, CaiT, ConvNeXt and DiT with pluggable norms and placements, and a trainer. The import registers them in timm."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import UserError
 from .models.catalog import MODELS as _MODELS
 from .models.description import describe
 from .models.layers.gates import GATES as _GATES
+from .models.layers.gates import register_gate
+from .models.layers.inits import WeightInfo, register_init
 from .models.layers.norms import NORMS as _NORMS
 from .models.layers.norms import create_norm, register_norm
 from .models.layers.placements import PLACEMENTS as _PLACEMENTS
 from .models.layers.placements import Site, Slots, register_placement
 from .models.stamp import WeightsMismatchError
 from .models.swap import swap_norms
-from .stability.monitor import Monitor
+from .stability.monitor import Monitor, StabilityWarning
+from .stability.probes import register_probe
+from .version import __version__ as __version__
 
-__version__ = "0.2.0"
+if TYPE_CHECKING:
+    from .api.inspection import Inspection, inspect
+    from .api.reporting import Report, report
+    from .api.runs import Run, load_run, train
+    from .api.sweeps import Sweep, load_sweep, sweep
+    from .config.schedule import register_schedule
+
+# These bring heavy libraries, and are imported when they are first used.
+_LAZY = {
+    **dict.fromkeys(["Inspection", "inspect"], ".api.inspection"),
+    **dict.fromkeys(["Report", "report"], ".api.reporting"),
+    **dict.fromkeys(["Run", "load_run", "train"], ".api.runs"),
+    **dict.fromkeys(["Sweep", "load_sweep", "sweep"], ".api.sweeps"),
+    "register_schedule": ".config.schedule",
+}
 __all__ = [
+    "Inspection",
     "Monitor",
+    "Report",
+    "Run",
     "Site",
     "Slots",
+    "StabilityWarning",
+    "Sweep",
+    "UserError",
+    "WeightInfo",
     "WeightsMismatchError",
     "create_norm",
     "describe",
+    "inspect",
     "list_gates",
     "list_models",
     "list_norms",
     "list_placements",
+    "load_run",
+    "load_sweep",
+    "register_gate",
+    "register_init",
     "register_norm",
     "register_placement",
+    "register_probe",
+    "register_schedule",
+    "report",
     "swap_norms",
+    "sweep",
+    "train",
 ]
 
 
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'normzoo' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
 def list_models() -> list[str]:
+    """Returns the zoo's names for `timm.create_model`."""
     return list(_MODELS)
 
 
 def list_norms() -> list[str]:
+    """Returns the names that the option `norm` takes."""
     return _NORMS.names()
 
 
 def list_placements() -> list[str]:
+    """Returns the names that the option `placement` takes."""
     return _PLACEMENTS.names()
 
 
 def list_gates() -> list[str]:
+    """Returns the names that the option `gate` takes."""
     return _GATES.names()

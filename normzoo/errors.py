@@ -1,4 +1,4 @@
-"""The error for a user's mistake."""
+"""The errors for a user's mistakes."""
 
 import importlib
 from types import ModuleType
@@ -14,6 +14,18 @@ class SettingError(UserError):
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}.")
         self.key, self.problem = key, problem
+
+
+class OptionError(ValueError):
+    """A bad value. `options` names the options or arguments at fault, so that a config can say where they were set."""
+
+    def __init__(self, message: str, *options: str) -> None:
+        super().__init__(message)
+        self.options = options
+
+
+class RefusedCombinationError(OptionError):
+    """Each option is valid, but together they have no effect or no meaning. A sweep leaves such a trial out."""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

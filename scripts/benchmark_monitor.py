@@ -11,14 +11,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from normzoo.config.loading import load_config
-from normzoo.stability.monitor import Monitor
-from normzoo.training.resolve import resolve
-from normzoo.training.run import train
-from normzoo.training.watch import Watch
+import normzoo
+from normzoo.stability.outcome import FailureDetector
+from normzoo.stability.prober import Prober
+from normzoo.training.probing import RunProbes
 
 # Everything that the monitor adds: the optimiser's two hooks, then the probes and each step's bookkeeping.
-TIMED = ((Monitor, "_before_update"), (Monitor, "_after_update"), (Watch, "observe"))
+TIMED = ((Prober, "_before_update"), (Prober, "_after_update"), (RunProbes, "probe"), (FailureDetector, "add"))
 
 
 def main() -> None:
@@ -40,7 +39,7 @@ def main() -> None:
         setattr(owner, name, timed(getattr(owner, name)))
     with tempfile.TemporaryDirectory() as folder:
         fixed = ["--train.steps=2000", "--log.wandb=off", "--log.report=off", f"--out={folder}/run"]
-        summary = train(resolve(*load_config(args.config, [*fixed, *overrides])), "benchmark")
+        summary = normzoo.train(args.config, [*fixed, *overrides]).summary
     cost, total = sum(durations), summary["seconds"]
     print(f"The monitor took {cost:.2f} s of {total:.1f} s: {cost / (total - cost):.2%} on top of the rest of the run.")
 

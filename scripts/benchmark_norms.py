@@ -13,14 +13,14 @@ import torch
 from measuring import BATCH, FAMILIES
 
 from normzoo.config.loading import load_config
-from normzoo.data.batches import TrainBatches
 from normzoo.data.dataset import load_data
-from normzoo.tasks import create_task
+from normzoo.internals import dynamo_config
 from normzoo.training import hardware
 from normzoo.training.launcher import create_accelerator
-from normzoo.training.learner import Learner
 from normzoo.training.model import create_trainable_model
 from normzoo.training.resolve import resolve
+from normzoo.training.state import TrainState
+from normzoo.training.step import train_step
 
 NORMS = ["rmsnorm", "scalenorm", "dyt", "derf", "actnorm", "affine"]
 WARM_STEPS, PIPELINE_STEPS = 5, 64
@@ -31,14 +31,13 @@ class Trainer:
         name, *sizes = FAMILIES[family]
         plan = resolve(*load_config(name, [*sizes, f"--train.batch_size={BATCH}", *overrides]))
         data = load_data(plan.config.data)
-        self.config = config = plan.for_data(len(data.train)).config
+        plan = plan.for_data(len(data.train))
+        self.config = config = plan.config
         accelerator = create_accelerator(config.train)
         model = create_trainable_model(config, plan.source, plan.inputs, data.classes)
-        self.task = create_task(config, plan.inputs, model)
-        self.batches = TrainBatches(data.train, plan.inputs, config.augment, config.seed, BATCH, slice(0, BATCH))
-        self.learner = Learner(model, self.task, self.task.prior(data), config, accelerator, self.batches)
-        self.learner.compile_key = "the benchmark"  # or each model would drop the code of the last
-        self.step = 0
+        self.state = TrainState(plan, data, model, accelerator)
+        self.task, self.batches = self.state.task, self.state.batches
+        self.state.compile_key = "the benchmark"  # or each model would drop the code of the last
         self.pipeline_seconds = self._time_pipeline(accelerator.device)
         for _ in range(WARM_STEPS):
             self.time_update()
@@ -52,8 +51,8 @@ class Trainer:
         return (time.perf_counter() - started) / PIPELINE_STEPS
 
     def time_update(self) -> float:
-        self.step, started = self.step + 1, time.perf_counter()
-        if not self.learner.update(self.step, self.examples, 1e-5).is_finite:
+        started = time.perf_counter()
+        if not train_step(self.state, self.examples, 1e-5).is_finite:
             raise RuntimeError("The loss is not finite, so the update was skipped.")
         return time.perf_counter() - started
 
@@ -65,7 +64,7 @@ def main() -> None:
     parser.add_argument("--gates", nargs="+", default=["none", "layerscale"])
     parser.add_argument("--steps", type=int, default=8)
     args, overrides = parser.parse_known_args()
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
+    dynamo_config().recompile_limit = dynamo_config().accumulated_recompile_limit = 1000
     for family in args.families:
         base = Trainer(family, overrides)
         step = statistics.median(base.time_update() for _ in range(args.steps)) + base.pipeline_seconds

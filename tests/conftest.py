@@ -13,8 +13,8 @@ import torch  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 from normzoo.cli import main  # noqa: E402
-from normzoo.models.layers.norms import NORMS  # noqa: E402
-from normzoo.models.layers.placements import PLACEMENTS  # noqa: E402
+from normzoo.config.schedule import SCHEDULES  # noqa: E402, F401
+from normzoo.names import REGISTRIES  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -51,5 +51,5 @@ def cli(capsys):
 
 @pytest.fixture
 def own_registries(monkeypatch):
-    for registry in (NORMS, PLACEMENTS):
+    for registry in REGISTRIES.values():
         monkeypatch.setattr(registry, "_entries", dict(registry._entries))

@@ -6,12 +6,14 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import timm
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
 import normzoo  # noqa: F401
+from normzoo.training import loop
 
 ROOT = Path(__file__).parent.parent
 _TOKENS = {"img_size": 8, "patch_size": 4, "embed_dim": 16, "depth": 2, "num_heads": 2}
@@ -70,6 +72,20 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def before_each_step(action):
+    """Calls `action(step, state, examples)` before each update."""
+    train_step = loop.train_step
+
+    def acting(state, examples, lr):
+        action(state.step + 1, state, examples)
+        return train_step(state, examples, lr)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "train_step", acting)
+        yield
 
 
 def read_metrics(run):

@@ -8,8 +8,8 @@ import pytest
 from helpers import ROOT
 from scipy import stats
 
-from normzoo.stability.forecast import RELIABILITY
-from normzoo.sweeps.sweep_file import read_sweep_file
+from normzoo.experiments.forecast import RELIABILITY
+from normzoo.experiments.sweeps.sweep_file import read_sweep_file
 
 PAGE = (ROOT / "docs/atlas.md").read_text()
 SWEEPS = sorted(path.stem for path in (ROOT / "configs/sweeps").glob("atlas_*.yaml"))

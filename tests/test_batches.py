@@ -69,9 +69,9 @@ def test_a_shift_is_a_crop_of_the_padded_image():
 def test_mixed_labels_match_the_mixed_pixels(augment):
     flat = (torch.arange(64, dtype=torch.uint8) * 4).view(-1, 1, 1, 1).expand(-1, 16, 16, 3)
     batch = batches(flat, **augment)[1]
-    expected = 4 * (batch.own_share * batch.labels + (1 - batch.own_share) * batch.partner_labels)
+    expected = 4 * (batch.lam * batch.labels + (1 - batch.lam) * batch.partner_labels)
     assert_close(batch.images.float().mean((1, 2, 3)), expected, atol=0.51, rtol=0)
-    assert (batch.labels != batch.partner_labels).all() and batch.own_share.std() > 0.15
+    assert (batch.labels != batch.partner_labels).all() and batch.lam.std() > 0.15
     share_cut = np.mean([len(image.unique()) == 2 for image in batch.images])
     assert share_cut == pytest.approx(augment.get("cutmix", 0) / len(augment), abs=0.2)
 

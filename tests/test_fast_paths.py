@@ -15,7 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import normzoo
 from normzoo.config.schema import TrainConfig
 from normzoo.models.layers.depthwise import DepthwiseConv
-from normzoo.training import compiling, passes
+from normzoo.models.structure import structure_of
+from normzoo.training import compiling, microbatches
 from normzoo.training.hardware import can_compile
 
 needs_compiler = pytest.mark.skipif(not can_compile(), reason="needs a C++ compiler")
@@ -59,13 +60,16 @@ def test_skipping_the_tokens_that_the_head_does_not_read(options, skips):
     assert model.forward_features(x).shape[1] == 5 + options.get("reg_tokens", 0)
 
 
-def test_cache_sized_passes_train_as_one_pass_does(cli, monkeypatch):
+def test_cache_sized_microbatches_train_as_one_batch_does(cli, monkeypatch):
     options = ["--optim.name=sgd", "--model.embed_norm=actnorm", "--model.norm=groupnorm"]
     cli(*train_arguments("whole", *options))
-    monkeypatch.setattr(passes, "TOKENS_PER_THREAD", 12)
-    monkeypatch.setattr(passes, "VALUES_PER_THREAD", 0)
+    monkeypatch.setattr(microbatches, "TOKENS_PER_THREAD", 12)
+    monkeypatch.setattr(microbatches, "VALUES_PER_THREAD", 0)
     config = TrainConfig(steps=1, threads=1)
-    assert [passes.count_passes(tiny("vit", norm=norm), config, 16) for norm in ("dyt", "batchnorm")] == [4, 1]
+    assert [
+        microbatches.count_microbatches(structure_of(tiny("vit", norm=norm)), config, 16)
+        for norm in ("dyt", "batchnorm")
+    ] == [4, 1]
     cli(*train_arguments("split", *options))
     for split, whole in zip(read_metrics("split"), read_metrics("whole"), strict=True):
         assert split == pytest.approx(whole, rel=1e-4)
@@ -116,7 +120,7 @@ def test_compiled_blocks_share_one_graph_and_match_eager_ones(graphs):
 
 def test_drop_path_with_its_rate_in_a_tensor():
     model = tiny("vit", depth=3, drop_path_rate=0.5)
-    compiling._hoist_constants(model, torch.device("cpu"))
+    structure_of(model).prepare_compilation()
     for block, rate in zip(model.blocks, (0, 0.25, 0.5), strict=True):
         factors = block.mlp.drop_path(torch.ones(20_000, 2, 3))
         assert factors.eq(factors[:, :1, :1]).all() and factors.max().item() == pytest.approx(1 / (1 - rate))

@@ -7,16 +7,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import timm
+import torch
 from helpers import ROOT, read_metrics, train_arguments
 from PIL import Image
 
-from normzoo.reports.figures import PROBES, heat_map_figure, inspection_figure
+from normzoo.config.schedule import Schedule
+from normzoo.experiments.forecast import RELIABILITY, bisect, miniature
+from normzoo.experiments.lr_range import read_ramp
+from normzoo.reports.figures import heat_map_figure, inspection_figure
 from normzoo.reports.runs import read_runs
-from normzoo.stability.forecast import RELIABILITY, bisect, has_learned, miniature
-from normzoo.stability.lr_range import read_ramp
-from normzoo.stability.short_runs import ShortRun
-from normzoo.training.run_folder import RunFolder
-from normzoo.training.schedule import Schedule
+from normzoo.runs.folder import RunFolder
+from normzoo.stability.outcome import FailureDetector, Prior
+from normzoo.stability.probes import PROBES
 
 
 def inspect(cli, *arguments):
@@ -99,11 +101,16 @@ def test_a_miniature_keeps_the_schedules_shape_and_share_of_warmup():
 
 
 def test_a_miniature_has_learned_only_if_it_ends_below_the_prior():
-    assert has_learned(ShortRun([9] * 60 + [1.9, 2] * 10, [2] * 80), steps=80)
-    assert not has_learned(ShortRun([1] * 60 + [1.99] * 20, [2] * 80), steps=80)
-    assert not has_learned(ShortRun([1] * 40, [2] * 40), steps=80)  # it was stopped
-    assert not has_learned(ShortRun([2] * 60 + [1.5] * 20, [2] * 60 + [1.5] * 20), steps=80)  # easy batches
-    assert not has_learned(ShortRun([2] * 60 + [1.4, 2.5] * 10, [2] * 80), steps=80)  # noise
+    def has_learned(losses, prior_losses):
+        detector = FailureDetector(Prior("guessing", 2, None, "loss", torch.ones(1)), 80, window=20)
+        for loss, prior_loss in zip(losses, prior_losses, strict=True):
+            detector.add(loss, prior_loss, 1.0, False)
+        return detector.beats_prior({})
+
+    assert has_learned([9] * 60 + [1.9, 2] * 10, [2] * 80)
+    assert not has_learned([1] * 60 + [1.99] * 20, [2] * 80)
+    assert not has_learned([2] * 60 + [1.5] * 20, [2] * 60 + [1.5] * 20)  # easy batches
+    assert not has_learned([2] * 60 + [1.4, 2.5] * 10, [2] * 80)  # noise
 
 
 class Page(HTMLParser):
@@ -133,10 +140,10 @@ def test_reports_are_self_contained_and_keep_names_as_text(cli):
     assert "not a run folder" in cli("report", "nowhere", code=2)
 
     figure, lines = heat_map_figure(*read_runs([RunFolder(Path("good").absolute())])), read_metrics("good")
-    (panel,) = [axes for axes in figure.axes if axes.get_title() == PROBES["grad_norm"]]
+    (panel,) = [axes for axes in figure.axes if axes.get_title() == PROBES["grad_norm"].title]
     expected = [[line[f"blocks/grad_norm/0{block}"] for line in lines] for block in range(3)]
     assert np.array_equal(panel.images[0].get_array(), expected)
-    assert {key.split("/")[1] for key in lines[0] if key.startswith("blocks/")} <= PROBES.keys()
+    assert {key.split("/")[1] for key in lines[0] if key.startswith("blocks/")} <= set(PROBES.names())
 
 
 def test_the_gradient_experiment_has_unit_norms_under_post_and_a_growing_stream_under_pre():

@@ -74,8 +74,13 @@ def test_the_slurm_script_hands_its_cores_to_srun():
 
 
 def test_the_wheel_holds_the_tree_and_runs_beside_a_users_models_folder(tmp_path):
-    unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs")
-    source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=unwanted)
+    unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build")
+    source = shutil.copytree(
+        ROOT,
+        tmp_path / "source",
+        symlinks=True,
+        ignore=lambda folder, names: unwanted(folder, names) | ({"runs"} if Path(folder) == ROOT else set()),
+    )
     expected = {
         Path(folder, name).relative_to(source).as_posix()
         for folder, _, names in os.walk(source / "normzoo", followlinks=True)

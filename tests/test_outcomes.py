@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import read_metrics, read_summary, train_arguments
+from helpers import before_each_step, read_metrics, read_summary, train_arguments
 from sklearn.datasets import load_digits
 
+from normzoo.config.schedule import Schedule
 from normzoo.stability.history import History
 from normzoo.tasks.objectives import best_multiple_mse, ddpm_losses, flow_losses
-from normzoo.training.learner import Learner
-from normzoo.training.schedule import Schedule
+from normzoo.training.state import TrainState
 
 ADAMW = ["--optim.name=adamw", "--optim.clip_grad=0", "--train.batch_size=32", "--data.val_size=200"]
 TASKS = {
@@ -134,31 +134,29 @@ def test_overfitting_is_no_failure(train):
 
 
 def with_loss_scaler(monkeypatch, **options):
-    prepare = Learner.__init__
+    prepare = TrainState.__init__
 
     def with_scaler(self, *arguments):
-        accelerator = arguments[-2]
+        accelerator = arguments[-1]
         accelerator.scaler = torch.amp.GradScaler("cpu", **options)
         monkeypatch.setattr(
             accelerator, "unscale_gradients", lambda: accelerator.scaler.unscale_(self.optimizer.optimizer)
         )
         prepare(self, *arguments)
 
-    monkeypatch.setattr(Learner, "__init__", with_scaler)
+    monkeypatch.setattr(TrainState, "__init__", with_scaler)
 
 
 @pytest.mark.parametrize(("steps", "last_step"), [(60, 10 + 16), (20, 20)])
 def test_gradients_that_stay_nan_under_the_loss_scaler_are_a_divergence(steps, last_step, train, monkeypatch):
     with_loss_scaler(monkeypatch)  # it starts at 2^16, and halves at each skip
-    update = Learner.update
 
-    def planting(self, step, *arguments):
+    def plant(step, state, examples):
         if step == 10:
-            self.model.blocks[0].mlp.fc2.weight.register_hook(lambda gradient: gradient * torch.nan)
-        return update(self, step, *arguments)
+            state.model.blocks[0].mlp.fc2.weight.register_hook(lambda gradient: gradient * torch.nan)
 
-    monkeypatch.setattr(Learner, "update", planting)
-    summary, _ = train("classification", f"--train.steps={steps}")
+    with before_each_step(plant):
+        summary, _ = train("classification", f"--train.steps={steps}")
     assert (summary["status"], summary["step"]) == ("diverged", last_step)
 
 
@@ -172,19 +170,16 @@ def test_steps_that_the_loss_scaler_skips_are_counted_and_no_failure(train, monk
 @pytest.mark.parametrize(
     ("where", "signal"), [("mlp.fc1", "stream_max"), ("attn.qkv", "attn_max_logit"), (None, "grad_norm")]
 )
-def test_a_planted_nan_is_traced_to_its_block(task, where, signal, train, monkeypatch):
-    update = Learner.update
-
-    def planting(self, step, *arguments):
-        block = self.model.blocks[2]
+def test_a_planted_nan_is_traced_to_its_block(task, where, signal, train):
+    def plant(step, state, examples):
+        block = state.model.blocks[2]
         if step == 7 and where:
             block.get_submodule(where).weight.data[0, 0] = torch.nan
         elif step == 7:
             block.mlp.fc2.register_full_backward_pre_hook(lambda module, gradients: (gradients[0] * torch.nan,))
-        return update(self, step, *arguments)
 
-    monkeypatch.setattr(Learner, "update", planting)
-    summary, _ = train(task, "--model.depth=4", "--train.steps=50", "--monitor.every=off")
+    with before_each_step(plant):
+        summary, _ = train(task, "--model.depth=4", "--train.steps=50", "--monitor.every=off")
     assert [summary["post_mortem"][key] for key in ("step", "layer", "signal")] == [7, "blocks.2", signal]
 
 

@@ -49,7 +49,8 @@ def on_two_ranks(cases):
 
 def assert_same_run(run, reference):
     for line, expected in zip(read_metrics(run), read_metrics(reference), strict=True):
-        scores = [key for key in expected if not key.startswith(("blocks/", "monitor/"))]
+        # A gain is a difference of losses, and so is held to their absolute error, below.
+        scores = [key for key in expected if not key.startswith(("blocks/", "monitor/")) and "/gain" not in key]
         assert [line[key] for key in scores] == pytest.approx([expected[key] for key in scores], rel=1e-5), run
         assert line == pytest.approx(expected, rel=1e-3, abs=1e-5), run
     assert_close(weights(run), weights(reference), rtol=1e-5, atol=1e-5, msg=lambda text: f"{run}: {text}")

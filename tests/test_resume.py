@@ -1,6 +1,5 @@
 """Runs that are stopped, killed or out of disk, and continued."""
 
-import contextlib
 import errno
 import json
 import os
@@ -15,30 +14,19 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import ROOT, read_metrics, read_summary, train_arguments, wait_until, weights
+from helpers import ROOT, before_each_step, read_metrics, read_summary, train_arguments, wait_until, weights
 from torch.testing import assert_close
 from wandb_mock import WandbMock
 
+from normzoo.runs.checkpoints import list_checkpoints
+from normzoo.runs.folder import RunFolder
 from normzoo.training import hardware
-from normzoo.training.checkpoints import list_checkpoints
-from normzoo.training.learner import Learner
-from normzoo.training.run_folder import RunFolder
 
 RANDOM = ["--model.drop_path_rate=0.2", "--augment.crop=pad", "--train.ema=0.9", "--train.accumulation=2"]
 
 
-@contextlib.contextmanager
 def before_update(number, action):
-    update = Learner.update
-
-    def acting(self, step, *arguments):
-        if step == number:
-            action()
-        return update(self, step, *arguments)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Learner, "update", acting)
-        yield
+    return before_each_step(lambda step, *_: action() if step == number else None)
 
 
 def terminated_at(step):

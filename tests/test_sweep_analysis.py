@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
+from normzoo.reports.analysis import Analysis
 from normzoo.reports.sweep_figures import depth_figure
-from normzoo.sweeps.analysis import Analysis
-from normzoo.sweeps.results import read_results
-from normzoo.sweeps.trials import TrialRecord
-from normzoo.training.run_folder import RunFolder
+from normzoo.runs.folder import RunFolder
+from normzoo.runs.results import read_results
+from normzoo.runs.trials import TrialRecord
 
 INITIAL, PRIOR = 2.5, 2.3
 

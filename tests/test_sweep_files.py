@@ -7,8 +7,8 @@ import pytest
 from helpers import ROOT, write_sweep
 from scipy import stats
 
-from normzoo.sweeps.parameters import read_parameter
-from normzoo.sweeps.sweep_file import read_sweep_file
+from normzoo.experiments.sweeps.parameters import read_parameter
+from normzoo.experiments.sweeps.sweep_file import read_sweep_file
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs/sweeps").glob("*.yaml")), ids=lambda path: path.stem)

@@ -14,7 +14,7 @@ import pytest
 from helpers import read_metrics, read_summary, train_arguments, wait_until, write_class_folders, write_sweep
 from wandb_mock import WandbMock
 
-from normzoo.training.run_folder import RunFolder
+from normzoo.runs.folder import RunFolder
 
 
 def trials(out):

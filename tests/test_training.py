@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 from torch.testing import assert_close
 
 from normzoo.data.dataset import load_data
-from normzoo.training.run_folder import RunFolder
+from normzoo.runs.folder import RunFolder
 
 RANDOM = ["--model.drop_path_rate=0.2", "--augment.crop=pad", "--train.ema=0.9", "--train.accumulation=2"]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from helpers import read_metrics, read_summary, train_arguments
 from wandb_mock import WandbMock
 
-from normzoo.training import tracking
+from normzoo.runs import tracking
 
 
 def train(*overrides, config="quickstart", **environment):

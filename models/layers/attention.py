@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from timm.layers import use_fused_attn
 from torch import Tensor, nn
 
-from .hooks import is_hooked
-from .norms import widen
+from ...errors import RefusedCombinationError
+from ...internals import is_hooked
+from .norms import upcast
 from .residual import BlockPlan, Branch
 
 MAX_COSINE_SCALE = 100
@@ -16,6 +17,8 @@ MAX_COSINE_SCALE = 100
 
 class HeadMixing(nn.Linear):
     """Talking heads: a linear layer on (B, N, M, H) that needs no copy when the memory is (B, H, N, M)."""
+
+    mixes_channels = False
 
     def forward(self, input: Tensor) -> Tensor:
         maps = input.permute(0, 3, 1, 2)
@@ -33,7 +36,9 @@ class Attention(Branch):
     ) -> None:
         super().__init__(plan, plan.dim)
         if plan.dim % num_heads:
-            raise ValueError(f"num_heads={num_heads} does not divide embed_dim={plan.dim}.")
+            raise RefusedCombinationError(
+                f"num_heads={num_heads} does not divide embed_dim={plan.dim}.", "num_heads", "embed_dim"
+            )
         design = plan.design
         self.dim = plan.dim
         self.num_heads = num_heads
@@ -80,7 +85,7 @@ class Attention(Branch):
         q, k = self.q_norm(q), self.k_norm(k)
         if self.logit_scale is not None:
             temperature = self.logit_scale.clamp(max=math.log(MAX_COSINE_SCALE)).exp()
-            q, k = F.normalize(widen(q), dim=-1) * temperature[:, None, None], F.normalize(widen(k), dim=-1)
+            q, k = F.normalize(upcast(q), dim=-1) * temperature[:, None, None], F.normalize(upcast(k), dim=-1)
         q, k = q.type_as(v), k.type_as(v)
 
         if self.uses_fused_kernel(q):

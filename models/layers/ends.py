@@ -8,14 +8,16 @@ from timm.layers import trunc_normal_
 from torch import Tensor, nn
 
 from ..design import Design
-from .norms import widen
+from ..initialization import DEFAULT_STD, describe_weight
+from .inits import INITS
+from .norms import upcast
 
 
 class UnitLength(nn.Module):
     """FixNorm's input side."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.normalize(widen(x), dim=-1).type_as(x)
+        return F.normalize(upcast(x), dim=-1).type_as(x)
 
 
 class CosineClassifier(nn.Module):
@@ -32,7 +34,7 @@ class CosineClassifier(nn.Module):
         self.g = nn.Parameter(torch.full((1,), math.sqrt(dim)))
 
     def forward(self, input: Tensor) -> Tensor:
-        directions = F.normalize(widen(input), dim=-1).type_as(input)
+        directions = F.normalize(upcast(input), dim=-1).type_as(input)
         return F.linear(directions, F.normalize(self.weight, dim=-1)) * self.g
 
 
@@ -41,12 +43,12 @@ def create_classifier(design: Design, dim: int, num_classes: int) -> nn.Module:
     if num_classes == 0:
         return nn.Identity()
     head = CosineClassifier(dim, num_classes) if design.fixnorm else nn.Linear(dim, num_classes)
-    if design.init == "default":
-        trunc_normal_(head.weight, std=0.02)
-    elif design.init == "fixup":
-        nn.init.zeros_(head.weight)
-    else:
+    if INITS[design.init].from_xavier:
         nn.init.xavier_uniform_(head.weight)
+    else:
+        trunc_normal_(head.weight, std=design.init_std or DEFAULT_STD)
+    with torch.no_grad():
+        INITS[design.init].plugin(head.weight, describe_weight(head.weight, design, "output", "head", design.depth))
     if head.bias is not None:
         nn.init.zeros_(head.bias)
     return head

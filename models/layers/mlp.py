@@ -4,14 +4,15 @@ import torch
 from timm.layers import get_act_layer
 from torch import Tensor, nn
 
+from ...errors import OptionError, RefusedCombinationError
 from .depthwise import DepthwiseConv
-from .norms import widen
+from .norms import upcast
 from .residual import BlockPlan, Branch
 
 
 def _hidden_width(dim: int, mlp_ratio: float) -> int:
     if int(dim * mlp_ratio) < 1:
-        raise ValueError(f"mlp_ratio={mlp_ratio} leaves no hidden unit at a width of {dim}.")
+        raise RefusedCombinationError(f"mlp_ratio={mlp_ratio} leaves no hidden unit at a width of {dim}.", "mlp_ratio")
     return int(dim * mlp_ratio)
 
 
@@ -19,7 +20,9 @@ def _activation(name: str) -> nn.Module:
     try:
         return get_act_layer(name)()
     except (KeyError, TypeError):
-        raise ValueError(f"Unknown act_layer {name!r}; use a name of timm's, such as 'gelu' or 'relu'.") from None
+        raise OptionError(
+            f"Unknown act_layer {name!r}; use a name of timm's, such as 'gelu' or 'relu'.", "act_layer"
+        ) from None
 
 
 class Mlp(Branch):
@@ -53,7 +56,7 @@ class GlobalResponseNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(dim))
 
     def forward(self, x: Tensor) -> Tensor:
-        response = torch.linalg.vector_norm(widen(x), dim=(1, 2), keepdim=True)
+        response = torch.linalg.vector_norm(upcast(x), dim=(1, 2), keepdim=True)
         relative = response / (response.mean(dim=-1, keepdim=True) + self.eps)
         return torch.addcmul(self.bias, x, 1 + self.weight * relative).type_as(x)
 
@@ -66,7 +69,9 @@ class ConvMlp(Branch):
     def __init__(self, plan: BlockPlan, kernel_size: int, mlp_ratio: float, act_layer: str, dilation: int = 1) -> None:
         super().__init__(plan, plan.dim)
         if kernel_size % 2 == 0:
-            raise ValueError(f"kernel_sizes must be odd, to keep the size of the map; got {kernel_size}.")
+            raise OptionError(
+                f"kernel_sizes must be odd, to keep the size of the map; got {kernel_size}.", "kernel_sizes"
+            )
         hidden = _hidden_width(plan.dim, mlp_ratio)
         self.dw = DepthwiseConv(plan.dim, kernel_size, dilation)
         self.fc1 = nn.Linear(plan.dim, hidden)

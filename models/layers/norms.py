@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -11,19 +11,25 @@ import torch.nn.functional as F
 from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
-from ..names import RefusedCombinationError, Registry
+from ...errors import OptionError, RefusedCombinationError
+from ...internals import traceable_assert
+from ...names import Registry
 
 NormFactory = Callable[..., nn.Module]
 Factory = TypeVar("Factory", bound=NormFactory)
 
 DEFAULT_GROUPS = 4
-NORMS: Registry[NormFactory] = Registry(
-    "norm", " A norm of your own exists once the module that registers it has been imported."
-)
+NORMS: Registry[NormFactory] = Registry("norm")
 
 
 def register_norm(name: str) -> Callable[[Factory], Factory]:
-    """Registers a module that is built as `Norm(dim)` and acts on the last axis."""
+    """Registers a module that is built as `Norm(dim)` and acts on the last axis.
+
+    Its further keyword arguments can be set through `norm_args`, and its `eps` through `norm_eps`.
+
+    Args:
+        name: What the option `norm` calls it.
+    """
 
     def register(factory: Factory) -> Factory:
         NORMS.add(name, factory)
@@ -35,7 +41,7 @@ def register_norm(name: str) -> Callable[[Factory], Factory]:
 
 
 @torch.fx.wrap
-def widen(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """`x` in fp32, unless it is already wider."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
@@ -47,6 +53,7 @@ class Norm(nn.Module):
     default_eps: ClassVar[float | None] = None
     has_gain: ClassVar[bool] = True
     has_bias: ClassVar[bool] = True
+    probe_names: ClassVar[dict[str, str]] = {}  # the parameters to log besides γ, and under which probe
 
     def __init__(self, dim: int, eps: float | None = None, affine: bool = True) -> None:
         super().__init__()
@@ -63,7 +70,7 @@ class Norm(nn.Module):
         return self.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.normalize(widen(x))
+        y = self.normalize(upcast(x))
         if self.weight is not None:
             y = y * self.weight
         if self.bias is not None:
@@ -121,10 +128,11 @@ class ScaleNorm(Norm):
     default_eps = 1e-5
     has_gain = False
     has_bias = False
+    probe_names: ClassVar[dict[str, str]] = {"g": "scalenorm_g"}
 
-    def __init__(self, dim: int, eps: float | None = None, affine: bool = True) -> None:
+    def __init__(self, dim: int, eps: float | None = None, affine: bool = True, g_init: float | None = None) -> None:
         super().__init__(dim, eps, affine)
-        self.g = nn.Parameter(torch.full((1,), math.sqrt(dim)))
+        self.g = nn.Parameter(torch.full((1,), math.sqrt(dim) if g_init is None else float(g_init)))
 
     def gain(self) -> Tensor:
         return self.g
@@ -137,9 +145,11 @@ class ScaleNorm(Norm):
 class DynamicTanh(Norm):
     """γ tanh(α x) + β, with one scalar α that starts at 0.5."""
 
-    def __init__(self, dim: int, eps: float | None = None, affine: bool = True) -> None:
+    probe_names: ClassVar[dict[str, str]] = {"alpha": "dyt_alpha"}
+
+    def __init__(self, dim: int, eps: float | None = None, affine: bool = True, alpha_init: float = 0.5) -> None:
         super().__init__(dim, eps, affine)
-        self.alpha = nn.Parameter(torch.full((1,), 0.5))
+        self.alpha = nn.Parameter(torch.full((1,), float(alpha_init)))
 
     def normalize(self, x: Tensor) -> Tensor:
         return torch.tanh(self.alpha * x)
@@ -149,9 +159,11 @@ class DynamicTanh(Norm):
 class DynamicErf(DynamicTanh):
     """γ erf(α x + s) + β, with scalars α and s that start at 0.5 and 0."""
 
-    def __init__(self, dim: int, eps: float | None = None, affine: bool = True) -> None:
-        super().__init__(dim, eps, affine)
-        self.shift = nn.Parameter(torch.zeros(1))
+    def __init__(
+        self, dim: int, eps: float | None = None, affine: bool = True, alpha_init: float = 0.5, shift_init: float = 0.0
+    ) -> None:
+        super().__init__(dim, eps, affine, alpha_init)
+        self.shift = nn.Parameter(torch.full((1,), float(shift_init)))
 
     def normalize(self, x: Tensor) -> Tensor:
         return torch.erf(self.alpha * x + self.shift)
@@ -164,6 +176,7 @@ class ActNorm(Norm):
     default_eps = 1e-5
     has_gain = False
     has_bias = False
+    initializes_from_data = True
     initialized: Tensor
 
     def __init__(self, dim: int, eps: float | None = None, affine: bool = True) -> None:
@@ -195,7 +208,7 @@ class ActNorm(Norm):
         if self.training and self._may_need_init:
             self._initialize(x)
             self._may_need_init = False
-        return x * widen(self.log_scale).exp() + self.shift
+        return x * upcast(self.log_scale).exp() + self.shift
 
 
 def _mean_over_ranks(value: Tensor) -> Tensor:
@@ -240,13 +253,13 @@ class GroupNorm(Norm):
     def __init__(self, dim: int, eps: float | None = None, affine: bool = True, groups: int = DEFAULT_GROUPS) -> None:
         super().__init__(dim, eps, affine)
         if groups < 1 or dim % groups:
-            raise RefusedCombinationError(f"norm_groups={groups} does not divide a width of {dim}.")
+            raise RefusedCombinationError(f"norm_groups={groups} does not divide a width of {dim}.", "norm_groups")
         self.groups = groups
 
     def normalize(self, x: Tensor) -> Tensor:
         grouped = x.reshape(x.shape[0], -1, self.groups, self.dim // self.groups)
         if self.groups == self.dim:
-            torch._assert(grouped.shape[1] > 1, "groupnorm got one token and has one channel a group")
+            traceable_assert(grouped.shape[1] > 1, "groupnorm got one token and has one channel a group")
         moments = torch.var_mean(grouped, dim=(1, 3), correction=0, keepdim=True)
         return ((grouped - moments[1]) * torch.rsqrt(moments[0] + self.eps)).view_as(x)
 
@@ -282,6 +295,30 @@ def treats_tokens_apart(norm: nn.Module) -> bool:
     return isinstance(norm, LayerNorm | RMSNorm | ScaleNorm | DynamicTanh | Affine | NoNorm)
 
 
+def treats_images_apart(norm: nn.Module) -> bool:
+    """Returns whether it is known that splitting a batch changes nothing, once the norm has its initial values."""
+    return treats_tokens_apart(norm) or isinstance(norm, ActNorm | GroupNorm)
+
+
+def takes_argument(name: str, argument: str) -> bool:
+    """Returns whether `norm_args` can hand this argument to the norm. Those with an option of their own it cannot."""
+    factory = NORMS[name]
+    _, *parameters = inspect.signature(factory).parameters.values()
+    own_option = {"eps", *["affine"] * _is_built_in(factory), *["groups"] * (factory is GroupNorm)}
+    takes_any = factory is not NoNorm and any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    return argument not in own_option and (takes_any or argument in (parameter.name for parameter in parameters))
+
+
+def _check_arguments(name: str, norm_args: Mapping[str, Any]) -> None:
+    parameters = inspect.signature(NORMS[name]).parameters
+    for argument, value in norm_args.items():
+        if not takes_argument(name, argument):
+            raise RefusedCombinationError(f"The norm {name!r} takes no argument {argument!r}.", "norm_args")
+        default = getattr(parameters.get(argument), "default", None)
+        if isinstance(default, int | float) and not isinstance(value, int | float):
+            raise OptionError(f"norm_args.{argument} must be a number or a switch, not {value!r}.", "norm_args")
+
+
 def create_norm(
     name: str,
     dim: int,
@@ -290,14 +327,25 @@ def create_norm(
     groups: int | None = None,
     affine: bool = True,
     single_token: bool = False,
+    norm_args: Mapping[str, Any] | None = None,
 ) -> nn.Module:
     """Builds a norm over the last axis.
 
-    `affine=False` drops a built-in norm's γ and β. `single_token` says that it will see one token an image.
+    Args:
+        name: A name from `list_norms()`.
+        dim: The number of channels.
+        eps: Its ε, if it has one. By default, its own.
+        groups: For `groupnorm`.
+        affine: False drops a built-in norm's γ and β.
+        single_token: Whether it will see one token an image, which some norms cannot normalise.
+        norm_args: Its own hyperparameters, such as `{"alpha_init": 0.8}` for `dyt`.
     """
     name = NORMS.resolve(name)
     factory = NORMS[name]
     arguments: dict[str, Any] = {"affine": affine} if _is_built_in(factory) else {}
+    if norm_args:
+        _check_arguments(name, norm_args)
+        arguments |= norm_args
     if eps is not None:
         if not takes_eps(name):
             raise ValueError(f"The norm {name!r} has no epsilon to set.")
@@ -322,7 +370,8 @@ def create_norm(
     if isinstance(norm, GroupNorm) and single_token and dim == 2 * norm.groups:
         raise RefusedCombinationError(
             f"groupnorm with norm_groups={norm.groups} on one token of width {dim} standardises pairs of values, "
-            "which leaves only a sign of each pair and next to no gradient."
+            "which leaves only a sign of each pair and next to no gradient.",
+            "norm_groups",
         )
     # Lets describe(), swap_norms() and the init rules find norms of any class, and rebuild them.
     vars(norm)["normzoo_kind"] = name

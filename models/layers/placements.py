@@ -5,7 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import SupportsFloat
 
-from ..names import Registry
+from ...names import Registry
+from .norms import NORMS
+
+NORM_SLOTS = ("before", "inner", "after", "sum")
 
 
 @dataclass(frozen=True)
@@ -20,12 +23,15 @@ class Site:
 
 @dataclass(frozen=True)
 class Slots:
-    """out = sum(skip · x + gate · after(F(input_scale · before(x)))), with `inner` inside F."""
+    """out = sum(skip · x + gate · after(F(input_scale · before(x)))), with `inner` inside F.
 
-    before: bool = False
-    inner: bool = False
-    after: bool = False
-    sum: bool = False
+    Each of the four slots is empty, holds the model's norm (True), or holds the norm that it names.
+    """
+
+    before: bool | str = False
+    inner: bool | str = False
+    after: bool | str = False
+    sum: bool | str = False
     skip: float = 1.0
     input_scale: float = 1.0
     init_scale: float = 1.0  # multiplies the initial v, out, fc1 and fc2 weights
@@ -37,22 +43,29 @@ class Slots:
             value = getattr(self, field.name)
             if getattr(value, "requires_grad", False):
                 raise ValueError(f"Slots({field.name}=...) is a constant, and would never be trained. Use a gate.")
-            if field.type is bool and (isinstance(value, str) or callable(value)):
-                raise ValueError(f"Slots({field.name}=...) is True or False, not {value!r}. `norm` names the norm.")
+            if field.name in NORM_SLOTS and isinstance(value, str):
+                name = NORMS.resolve(value)
+                object.__setattr__(self, field.name, name != "none" and name)
+                continue
+            if field.type is not float and (isinstance(value, str) or callable(value)):
+                takes = "True, False or a norm's name" if field.name in NORM_SLOTS else "True or False"
+                raise ValueError(f"Slots({field.name}=...) is {takes}, not {value!r}.")
             if field.type is float and not (isinstance(value, SupportsFloat) and math.isfinite(value)):
                 raise ValueError(f"Slots({field.name}=...) must be a finite number, not {value!r}.")
-            object.__setattr__(self, field.name, bool(value) if field.type is bool else float(value))
+            object.__setattr__(self, field.name, float(value) if field.type is float else bool(value))
 
 
 Placement = Callable[[Site], Slots]
 
-PLACEMENTS: Registry[Placement] = Registry(
-    "placement", " A placement of your own exists once the module that registers it has been imported."
-)
+PLACEMENTS: Registry[Placement] = Registry("placement")
 
 
 def register_placement(name: str) -> Callable[[Placement], Placement]:
-    """Registers a function from a `Site` to its `Slots`."""
+    """Registers a function from a `Site` to its `Slots`.
+
+    Args:
+        name: What the option `placement` calls it.
+    """
 
     def register(placement: Placement) -> Placement:
         PLACEMENTS.add(name, placement)

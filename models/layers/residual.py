@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..design import Design
 from .conditioning import Modulation, modulate
-from .gates import GATES, Gate
+from .gates import GATES, create_gate
 from .placements import Slots
 
 
@@ -29,19 +29,19 @@ class BlockPlan:
     drop_path: float = 0.0
     single_token: bool = False  # the stream is CaiT's class token
 
-    def norm(self, filled: bool, dim: int | None = None) -> nn.Module:
-        if not filled:
+    def norm(self, slot: bool | str, dim: int | None = None) -> nn.Module:
+        if not slot:
             return nn.Identity()
-        return self.design.make_norm(self.design.norm, dim or self.dim, single_token=self.single_token)
+        return self.design.make_norm(self.design.norm_in(slot), dim or self.dim, single_token=self.single_token)
 
     def gate(self, per_block: bool) -> nn.Module:
         kind, init = self.design.gate, self.design.gate_init
         if init is None or GATES[kind].per_block != per_block:
             return nn.Identity()
-        return Gate(kind, self.dim, init)
+        return create_gate(kind, self.dim, init)
 
     def fixup_bias(self) -> nn.Module:
-        return ScalarBias() if self.design.init == "fixup" else nn.Identity()
+        return ScalarBias() if self.design.fixup_scalars else nn.Identity()
 
 
 class ScalarBias(nn.Module):
@@ -66,7 +66,9 @@ class Branch(nn.Module):
         self.slots: Slots = plan.design.slots(self.role, plan.index)
         self.inner = plan.norm(self.slots.inner, inner_dim)
         self.after = plan.norm(self.slots.after)
-        self.fixup_gain = Gate("skipinit", plan.dim, 1.0) if plan.design.init == "fixup" else nn.Identity()
+        self.fixup_gain = (
+            create_gate("skipinit", plan.dim, 1.0, "fixup") if plan.design.fixup_scalars else nn.Identity()
+        )
         self.gate = plan.gate(per_block=False)
         # Always a module of its own: a hook here sees what the branch adds to the stream.
         self.drop_path = DropPath(plan.drop_path)
@@ -84,7 +86,7 @@ class Residual(nn.Module):
         self.skip = slots.skip
         self.input_scale: float | Tensor | None = None if slots.input_scale == 1 else slots.input_scale
         self.before = design.make_norm(
-            design.norm if slots.before else "none",
+            design.norm_in(slots.before),
             plan.dim,
             affine=not design.modulated,
             single_token=plan.single_token and not self.reads_context,
@@ -129,6 +131,7 @@ class Block(nn.Module):
     def __init__(self, plan: BlockPlan, **branches: Branch) -> None:
         super().__init__()
         design = plan.design
+        self.index = plan.index
         self.first_token_only = False  # see VisionTransformer.skipping_unread_tokens
         self.sublayers = _group_into_sublayers(branches)
         for names in self.sublayers:

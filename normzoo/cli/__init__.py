@@ -8,8 +8,9 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from .. import __version__
+from ..config.user_code import plugin_traceback
 from ..errors import UserError
+from ..version import __version__
 
 COMMANDS = {
     "train": "Train a model from a config.",
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return command.run(*parser.parse_known_args(argv[1:]))
     except UserError as error:
-        print(f"normzoo: error: {error}", file=sys.stderr)
+        print(f"{plugin_traceback(error)}normzoo: error: {error}", file=sys.stderr)
         return 2
     except BrokenPipeError:  # as in `normzoo list | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -13,16 +13,16 @@ from ..data.batches import EvalBatches
 from ..data.dataset import Data, load_data
 from ..data.subsets import balanced
 from ..errors import UserError
+from ..runs.fingerprints import are_same_images, is_same_holdout
+from ..runs.folder import strict
 from ..tasks import create_task
 from ..tasks.frechet import FeatureExtractor, frechet_distance
 from ..tasks.sampling import sample
 from ..terminal import console, with_progress
-from ..training.evaluation import mean_scores, score_images
-from ..training.fingerprints import are_same_images, is_same_holdout
 from ..training.hardware import choose_workers
 from ..training.model import model_folder
-from ..training.run_folder import strict
 from ..training.saved_run import SavedRun, open_run
+from ..training.validation import mean_scores, score_images
 from . import at_least
 from .sample_command import SAMPLING_KEYS
 
@@ -49,7 +49,9 @@ def run(args: argparse.Namespace, overrides: list[str]) -> int:
     console.stderr = True  # standard output is for the result
     try:
         result = _evaluate(
-            args, open_run(args.run, args.step, overrides, ("data.", *SAMPLING_KEYS)), parse_overrides(overrides)
+            args,
+            open_run(args.run, args.step, overrides, ("data.", *SAMPLING_KEYS)).on_this_machine(),
+            parse_overrides(overrides),
         )
     finally:
         console.stderr = False

@@ -1,23 +1,26 @@
 import argparse
-import inspect
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from timm.optim import list_optimizers
 
 from ..config.loading import PRESETS, RECIPES, SWEEPS, Origins, import_user_code, packaged
+from ..config.schedule import SCHEDULES
 from ..data.sources import SOURCES
 from ..errors import UserError
 from ..models.catalog import MODELS
 from ..models.layers.gates import GATES
+from ..models.layers.inits import INITS
 from ..models.layers.norms import NORMS
 from ..models.layers.placements import PLACEMENTS
-from ..models.names import choose
+from ..names import Registry, choose
+from ..stability.probes import PROBES
 
 
-def _first_line(thing: object) -> str:
-    return inspect.cleandoc(thing.__doc__ or "").partition("\n")[0]
+def _entries(registry: Registry[Any]) -> Callable[[], dict[str, str]]:
+    return lambda: {name: registry.summary(name) for name in registry.names()}
 
 
 def _headlines(folder: Path) -> dict[str, str]:
@@ -36,9 +39,12 @@ def _models() -> dict[str, str]:
 
 _TOPICS: dict[str, Callable[[], dict[str, str]]] = {
     "models": _models,
-    "norms": lambda: {name: _first_line(NORMS[name]) for name in NORMS.names()},
-    "placements": lambda: {name: _first_line(PLACEMENTS[name]) for name in PLACEMENTS.names()},
-    "gates": lambda: {name: GATES[name].summary for name in GATES.names()},
+    "norms": _entries(NORMS),
+    "placements": _entries(PLACEMENTS),
+    "gates": _entries(GATES),
+    "inits": _entries(INITS),
+    "probes": lambda: {name: PROBES[name].title for name in PROBES.names()},
+    "schedules": _entries(SCHEDULES),
     "presets": lambda: _headlines(PRESETS),
     "recipes": lambda: _headlines(RECIPES),
     "sweeps": lambda: _headlines(SWEEPS),
@@ -49,7 +55,7 @@ _TOPICS: dict[str, Callable[[], dict[str, str]]] = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("topic", nargs="?", help=f"one of {', '.join(_TOPICS)}; default: all but the last")
-    parser.add_argument("--imports", default="", help="modules that register your own norms or placements, with commas")
+    parser.add_argument("--imports", default="", help="modules that register your own plug-ins, with commas")
 
 
 def run(args: argparse.Namespace, extra: list[str]) -> int:

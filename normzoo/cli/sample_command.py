@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, overrides: list[str]) -> int:
-    saved = open_run(args.run, args.step, overrides, SAMPLING_KEYS)
+    saved = open_run(args.run, args.step, overrides, SAMPLING_KEYS).on_this_machine()
     settings, batch_size = saved.config.diffusion, saved.config.train.batch_size
     if settings is None:
         raise UserError(f"{args.run} trained a classifier; only a DiT can draw samples.")

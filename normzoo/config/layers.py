@@ -2,15 +2,17 @@
 
 import difflib
 import functools
+import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
 from ..files import read_text
 from ..models.options import OPTION_NAMES
-from .schema import ALTERNATIVES, KEYS, SECTIONS
+from .schema import ALTERNATIVES, KEYS, NORM_ARGS, SECTIONS
 from .values import is_null
 from .yaml_text import MAX_BYTES, parse_yaml
 
@@ -27,11 +29,11 @@ _MAY_BE_EMPTY = ("model.global_pool",)
 
 
 def read_layer(path: Path) -> Layer:
-    return dict(_parse_layer(read_text(path, MAX_BYTES), str(path)))
+    return dict(parse_layer(read_text(path, MAX_BYTES), str(path)))
 
 
 @functools.lru_cache(maxsize=64)  # a sweep reads its base for each trial
-def _parse_layer(text: str, origin: str) -> Layer:
+def parse_layer(text: str, origin: str) -> Layer:
     tree = parse_yaml(text, origin)
     if not isinstance(tree, dict):
         raise UserError(f"{origin}: expected `key: value` lines, such as `model: {{name: ...}}`.")
@@ -62,6 +64,29 @@ def parse_overrides(arguments: Sequence[str], origin: str = COMMAND_LINE) -> Lay
     return layer
 
 
+def to_text(value: Any) -> str:
+    """Returns a Python value as it would be typed in a file or on the command line."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, os.PathLike):
+            return os.fspath(item)
+        if isinstance(item, Mapping | range) or hasattr(item, "tolist"):
+            return dict(item) if isinstance(item, Mapping) else list(item) if isinstance(item, range) else item.tolist()
+        raise UserError(
+            f"A config holds names, numbers, lists and mappings, not {item!r}. Register a class, and name it."
+        )
+
+    text = json.dumps(value, ensure_ascii=False, default=plain)
+    return json.loads(text) if text.startswith('"') else text
+
+
+def as_overrides(overrides: Mapping[str, Any] | Sequence[str] | None) -> list[str]:
+    """Returns a mapping of dotted keys or sections as command-line overrides, and such overrides as they are."""
+    if isinstance(overrides, Mapping):
+        return [f"--{key}={to_text(value)}" for key, value in overrides.items()]
+    return [overrides] if isinstance(overrides, str) else list(overrides or ())
+
+
 def read_arm(value: Any, origin: str) -> Layer:
     if not isinstance(value, dict):
         raise UserError(f"{origin}: an arm maps config keys to values, as {{model.norm: dyt}} does; not {value!r}.")
@@ -79,6 +104,9 @@ def _flatten(items: list[tuple[str, Any]], origin: str) -> Layer:
             entries = {}
         else:
             raise UserError(f"{origin}: {name} holds keys, not a value. Did you mean {name}.{_first_key(name)}?")
+        if isinstance(entries.get(NORM_ARGS), dict):  # an empty one clears those that are inherited
+            own = entries.pop(NORM_ARGS)
+            entries |= {f"{NORM_ARGS}.{key}": item for key, item in own.items()} or {NORM_ARGS: "none"}
         for spelling, item in entries.items():
             key = spelling.replace("-", "_")
             _check_key(key, origin)
@@ -96,7 +124,7 @@ def _first_key(section: str) -> str:
 
 
 def _check_key(key: str, origin: str) -> None:
-    if key in KEYS or key == "extends" or re.fullmatch(r"model\.\w+", key):
+    if key in KEYS or key == "extends" or re.fullmatch(r"model\.(norm_args\.)?\w+", key):
         return
     last = key.rpartition(".")[2]
     elsewhere = [valid for valid in _SUGGESTED_KEYS if valid.rpartition(".")[2] == last]

@@ -1,9 +1,8 @@
 """Merges `extends`, the file, its preset and the overrides into one validated config."""
 
 import contextlib
-import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import SettingError, UserError
-from ..models.names import as_switch, choose
 from ..models.options import OPTION_NAMES, SIZE_LISTS, canonical_arguments
-from .layers import COMMAND_LINE, Layer, parse_overrides, read_layer
-from .schema import ALTERNATIVES, SECTIONS, Config, ModelConfig
+from ..names import as_switch, choose
+from .layers import COMMAND_LINE, Layer, parse_layer, parse_overrides, read_layer, to_text
+from .schema import ALTERNATIVES, NORM_ARGS, SECTIONS, Config, ModelConfig
 from .user_code import COPY_FOLDER, UserCode, read_copy, read_user_code
 from .values import as_number, guess_type, is_null
 
 RECIPES = Path(__file__).parent.parent / "configs"
 PRESETS = RECIPES / "presets"
 SWEEPS = RECIPES / "sweeps"
+MAPPING = "the mapping"  # stands where a file's name would
 MAX_EXTENDS = 32
 _SUFFIXES = (".yaml", ".yml")
 
@@ -51,21 +51,25 @@ class Origins:
         try:
             yield
         except SettingError as error:
-            raise self.error(error.key, error.problem) from None
+            raise self.error(error.key, error.problem) from error.__cause__
 
-    def section_error(self, section: str, problem: str) -> UserError:
-        """Blames those of the section's keys that the problem's first sentence names."""
-        words = set(re.findall(r"\w+", problem.split(". ")[0])[:40])
-        keys = [key for key in self.of_key if key.startswith(f"{section}.") and key.partition(".")[2] in words]
-        return self.error(keys, problem)
+    def section_error(self, section: str, error: BaseException) -> UserError:
+        """Blames those of the section's keys that an `OptionError` names. For another error, it names the file."""
+        named = [f"{section}.{option}." for option in getattr(error, "options", ())]
+        keys = [key for key in self.of_key if f"{key}.".startswith(tuple(named))]
+        return self.error(keys, str(error) or f"{section}: {type(error).__name__}")
 
 
 def load_config(
-    name: str, overrides: Sequence[str] = (), overrides_origin: str = COMMAND_LINE
+    source: str | Mapping[str, Any], overrides: Sequence[str] = (), overrides_origin: str = COMMAND_LINE
 ) -> tuple[Config, Origins]:
-    """`name` is a path, or else a packaged recipe."""
-    path = find_file(name, Path.cwd(), RECIPES, "config")
-    return _load(_with_ancestors(path), parse_overrides(overrides, overrides_origin), overrides_origin)
+    """`source` is a path, the name of a packaged recipe, or a mapping with a file's keys."""
+    if isinstance(source, Mapping):
+        path, layer = Path(MAPPING), dict(parse_layer(to_text(source), MAPPING))
+    else:
+        path = find_file(source, Path.cwd(), RECIPES, "config")
+        layer = read_layer(path)
+    return _load(_with_ancestors(path, layer), parse_overrides(overrides, overrides_origin), overrides_origin)
 
 
 def config_from_defaults(defaults: Layer, overrides: Sequence[str]) -> tuple[Config, Origins]:
@@ -80,7 +84,11 @@ def _load(files: list[tuple[Path, Layer]], command_line: Layer, command_origin: 
     origins = Origins(str(files[-1][0]), {})
     for layer, origin in _layers(files, command_line, command_origin):
         for key, value in layer.items():
-            replaced = next((group for group in ALTERNATIVES if key in group and not is_null(value)), (key,))
+            replaced: Sequence[str] = next(
+                (group for group in ALTERNATIVES if key in group and not is_null(value)), (key,)
+            )
+            if key == NORM_ARGS:
+                replaced = tuple(old for old in values if old.startswith(NORM_ARGS))
             for old in replaced:
                 values.pop(old, None)
                 origins.of_key.pop(old, None)
@@ -112,10 +120,9 @@ def _layers(files: list[tuple[Path, Layer]], command_line: Layer, command_origin
     yield command_line, command_origin
 
 
-def _with_ancestors(path: Path) -> list[tuple[Path, Layer]]:
+def _with_ancestors(path: Path, layer: Layer) -> list[tuple[Path, Layer]]:
     chain: list[tuple[Path, Layer]] = []
     while True:
-        layer = read_layer(path)
         chain.insert(0, (path, layer))
         parent = layer.pop("extends", None)
         if is_null(parent):
@@ -123,10 +130,13 @@ def _with_ancestors(path: Path) -> list[tuple[Path, Layer]]:
         if not isinstance(parent, str):
             raise UserError(f"{path}: extends takes one file name, not {parent!r}.")
         # A user's cifar10.yaml may extend the packaged recipe of the same name.
-        path = find_file(parent, path.parent, RECIPES, f"extends (in {path})", other_than=path)
-        if len(chain) >= MAX_EXTENDS or any(path.samefile(seen) for seen, _ in chain):
+        path = find_file(
+            parent, path.parent, RECIPES, f"extends (in {path})", other_than=path if path.exists() else None
+        )
+        if len(chain) >= MAX_EXTENDS or any(seen.exists() and path.samefile(seen) for seen, _ in chain):
             files = " -> ".join(str(file) for file in [*(seen for seen, _ in reversed(chain)), path])
             raise UserError(f"extends runs in a cycle, or through more than {MAX_EXTENDS} files: {files}")
+        layer = read_layer(path)
 
 
 def _preset(name: Any, folder: Path, origin: str) -> Iterator[tuple[Layer, str]]:
@@ -136,7 +146,7 @@ def _preset(name: Any, folder: Path, origin: str) -> Iterator[tuple[Layer, str]]
     path = find_file(str(name), folder, PRESETS, f"preset (in {origin})", bare_names_are_packaged=True)
     layer = read_layer(path)
     options = {f"model.{option}" for option in OPTION_NAMES}
-    if strangers := sorted(layer.keys() - options):
+    if strangers := [key for key in layer if key not in options and not key.startswith(f"{NORM_ARGS}.")]:
         raise UserError(f"{path}: a preset sets the zoo's options only, and {strangers[0]} is not one.")
     timm_spellings = {f"model.{name}" for name in ("norm_layer", "init_values", "ls_init_value", "use_grn")}
     labels = {"preset": path.stem, "applied_preset": path.stem}
@@ -191,7 +201,7 @@ def _validate(values: Layer, origins: Origins) -> Config:
             if detail["type"] == "missing":
                 problem = origins.error([], f"{key} is required")
             elif key in SECTIONS:
-                problem = origins.section_error(key, str(detail["ctx"]["error"]))
+                problem = origins.section_error(key, detail["ctx"]["error"])
             elif detail["type"] == "value_error":
                 problem = origins.error(key, str(detail["ctx"]["error"]))
             else:
@@ -201,9 +211,16 @@ def _validate(values: Layer, origins: Origins) -> Config:
 
 
 def _model_arguments(texts: Layer, origins: Origins) -> dict[str, Any]:
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for key, text in texts.items():
         name = key.removeprefix("model.")
+        if key.startswith(f"{NORM_ARGS}."):
+            arguments.setdefault("norm_args", {})[name.partition(".")[2]] = guess_type(text)
+            continue
+        if key == NORM_ARGS:
+            if as_switch(text) is not False:
+                raise origins.error(key, f"it holds keys, as in {NORM_ARGS}.alpha_init=0.8, not {text!r}")
+            continue
         if name in SIZE_LISTS and isinstance(text, str) and "," in text:
             text = text.split(",")
         if name not in OPTION_NAMES and name not in (
@@ -215,7 +232,9 @@ def _model_arguments(texts: Layer, origins: Origins) -> dict[str, Any]:
             value = guess_type(text)
         elif is_null(text):
             # timm would drop a None, and `norm: None` would build the default norm.
-            value = "auto" if name in ("gate_init", "norm_eps", "norm_groups", "after_norm_init") else "none"
+            value = (
+                "auto" if name in ("gate_init", "init_std", "norm_eps", "norm_groups", "after_norm_init") else "none"
+            )
         else:
             value = {"true": True, "false": False}.get(str(text), as_number(text))  # other words wait for the option
         if value is not None:
@@ -227,7 +246,7 @@ def zoo_arguments(arguments: dict[str, Any], origins: Origins) -> dict[str, Any]
     try:
         return canonical_arguments(arguments)
     except ValueError as error:
-        raise origins.section_error("model", str(error)) from None
+        raise origins.section_error("model", error) from None
 
 
 def import_user_code(names: Sequence[str], origins: Origins) -> UserCode:

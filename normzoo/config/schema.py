@@ -5,7 +5,8 @@ from typing import Annotated, Any
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from ..models.names import OFF_WORDS, ON_WORDS, as_switch
+from ..errors import OptionError
+from ..names import OFF_WORDS, ON_WORDS, as_switch
 from .values import (
     AUTO,
     LISTED,
@@ -24,6 +25,7 @@ from .values import (
     one_of,
 )
 
+NORM_ARGS = "model.norm_args"  # the one key that holds keys
 WARMUP_KEYS = ("optim.warmup_steps", "optim.warmup_epochs", "optim.warmup_fraction")
 # Giving one key of a group replaces whichever was inherited.
 ALTERNATIVES = (
@@ -141,9 +143,9 @@ class OptimConfig(Section):
     lr: NonNegative = 1e-3
     """The peak learning rate."""
     min_lr: NonNegative = 0.0
-    """The rate that the schedule decays towards."""
-    schedule: Annotated[str, one_of("cosine", "linear", "constant")] = "cosine"
-    """After the warmup: `cosine`, `linear` or `constant`."""
+    """The learning rate that the schedule decays towards."""
+    schedule: str = "cosine"
+    """After the warmup: `cosine`, `linear`, `constant`, `wsd`, `inverse-sqrt` or your own."""
     warmup_steps: Annotated[Whole | None, OFF] = None
     """Updates of linear warmup."""
     warmup_epochs: Annotated[Annotated[NonNegative, Field(le=1e9)] | None, OFF] = None
@@ -153,9 +155,9 @@ class OptimConfig(Section):
     weight_decay: NonNegative = 0.05
     """Not applied to biases, norms, gates, positions, the class token or DiT's label table."""
     independent_decay: Switch = False
-    """Shrink weights by `weight_decay` for each update at the peak, whatever the rate (try 1e-4)."""
+    """Shrink weights by `weight_decay` for each update at the peak, whatever the learning rate (try 1e-4)."""
     layer_decay: Annotated[Annotated[Fraction, Field(gt=0)] | None, OFF] = None
-    """Each block's rate is this factor times the next block's."""
+    """Each block's learning rate is this factor times the next block's."""
     clip_grad: Annotated[NonNegative | None, OFF] = None
     """Clip the global gradient norm to this; 0 is off."""
     betas: Annotated[Annotated[list[Decay], LISTED] | None, AUTO] = None
@@ -168,9 +170,9 @@ class OptimConfig(Section):
     @model_validator(mode="after")
     def _check_min_lr(self) -> "OptimConfig":
         if self.min_lr > self.lr:
-            raise ValueError(f"min_lr={self.min_lr:g} is above lr={self.lr:g}")
-        if self.min_lr and self.schedule == "constant":
-            raise ValueError("min_lr has no effect with schedule: constant")
+            raise OptionError(f"min_lr={self.min_lr:g} is above lr={self.lr:g}", "min_lr", "lr")
+        if self.min_lr and self.schedule.lower() == "constant":
+            raise OptionError("min_lr has no effect with schedule: constant", "min_lr")
         return self
 
 
@@ -185,8 +187,8 @@ class TrainConfig(Section):
     batch_size: Count = 128
     """Images for each update, over all processes and accumulation steps."""
     accumulation: Count = 1
-    """Split each process's share of the batch into this many passes, to save memory.
-    BatchNorm takes its statistics from one pass."""
+    """Split each process's share of the batch into this many microbatches, to save memory.
+    BatchNorm takes its statistics from one microbatch."""
     label_smoothing: Decay = 0.0
     """For the training loss only."""
     z_loss: NonNegative = 0.0
@@ -214,7 +216,7 @@ class TrainConfig(Section):
     @model_validator(mode="after")
     def _check_length(self) -> "TrainConfig":
         if (self.epochs is None) == (self.steps is None):
-            raise ValueError("give the run's length, as train.epochs or as train.steps")
+            raise OptionError("give the run's length, as train.epochs or as train.steps", "epochs", "steps")
         return self
 
 
@@ -245,7 +247,7 @@ class MonitorConfig(Section):
     @model_validator(mode="after")
     def _check_sharpness(self) -> "MonitorConfig":
         if self.sharpness and not self.every:
-            raise ValueError("sharpness is measured at each probe, but every is off")
+            raise OptionError("sharpness is measured at each probe, but every is off", "sharpness", "every")
         return self
 
 
@@ -277,7 +279,7 @@ class Config(Section):
     applied_preset: Annotated[str | None, OFF] = None
     """Written by normzoo: this preset is already in the `model` keys, so `preset` is only a label."""
     imports: Annotated[list[str], LISTED] = []
-    """Modules or `.py` files to import first, which register your own norms and placements."""
+    """Modules or `.py` files to import first, which register your own norms and other plug-ins."""
     seed: Whole = 0
     """Decides the initial weights, the order of the data and all augmentation."""
     out: Annotated[PathText | None, UNSET] = None
@@ -299,10 +301,12 @@ class Config(Section):
         return self.model_dump(mode="json", exclude={"out"} if self.diffusion else {"out", "diffusion"})
 
     def flat(self) -> dict[str, Any]:
+        """Returns the stored config under dotted keys."""
         flat: dict[str, Any] = {}
         for key, value in self.stored().items():
             flat |= {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
-        return flat
+        norm_args = flat.pop(NORM_ARGS, {})
+        return flat | {f"{NORM_ARGS}.{name}": value for name, value in norm_args.items()}
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.stored(), sort_keys=False, allow_unicode=True)

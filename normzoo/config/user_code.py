@@ -12,18 +12,21 @@ import itertools
 import subprocess
 import sys
 import tokenize
+import traceback
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import SettingError
 from ..files import user_path
-from ..models.names import REGISTRIES, Registry
+from ..names import REGISTRIES, plugin_of
 
 COPY_FOLDER = "code"  # in a run folder
-_FOUNDATIONS = {"normzoo", "timm", "torch", *sys.stdlib_module_names}  # never a user's, wherever they lie
+_FOUNDATIONS = {"normzoo", "timm", "torch", *sys.stdlib_module_names} - {
+    "__main__"
+}  # never a user's, wherever they lie
 
 
 class SourceFile(NamedTuple):
@@ -43,21 +46,28 @@ class UserCode:
     files: dict[str, SourceFile]  # by module name: those, and the user's own modules that they import
     installed: dict[str, str]  # the hash of each installed package among `modules`, which is not copied
     folders: tuple[Path, ...]
+    plugins: dict[str, str] = field(default_factory=dict)  # the hash of each that the run uses and `modules` lack
 
     @property
     def hashes(self) -> dict[str, str]:
-        return {name: _hash_source(file.source) for name, file in self.files.items()} | self.installed
+        return {name: _hash_source(file.source) for name, file in self.files.items()} | self.installed | self.plugins
 
     @property
     def fingerprint(self) -> str | None:
-        return hashlib.sha256(repr(sorted(self.hashes.items())).encode()).hexdigest()[:16] if self.modules else None
+        hashes = sorted(self.hashes.items())
+        return hashlib.sha256(repr(hashes).encode()).hexdigest()[:16] if hashes else None
 
     def record(self) -> dict[str, Any]:
         """Returns its part of `data.json`. The commit is of the first file's repository, else the working folder's."""
         folder = next((file.path.parent for file in self.files.values()), Path.cwd())
         commit = _git(folder, "rev-parse", "HEAD")
         is_dirty = commit and bool(_git(folder, "status", "--porcelain", "--untracked-files=no"))
-        return {"code_fingerprint": self.fingerprint, "git_commit": commit, "git_dirty": is_dirty}
+        return {
+            "code_fingerprint": self.fingerprint,
+            "plugins": self.plugins,
+            "git_commit": commit,
+            "git_dirty": is_dirty,
+        }
 
     def save(self, folder: Path) -> None:
         for name, file in self.files.items():
@@ -83,11 +93,11 @@ def read_user_code(names: Sequence[str], folders: Sequence[Path]) -> UserCode:
         top = module.partition(".")[0]
         if not all(part and "/" not in part for part in module.split(".")):
             raise SettingError("imports", f"{name!r} is neither a module's name nor a .py file")
-        if is_file and _is_library(top):
+        if is_file and is_library(top):
             raise SettingError("imports", f"{name} has the name of the library {top}. Rename the file")
         if not _locate(module, places):
             places += [Path(folder) for folder in sys.path if not _is_installed(Path(folder))]
-        found = None if _is_library(top) else _locate(module, places)
+        found = None if is_library(top) else _locate(module, places)
         if found is None:
             installed[top] = _hash_installed(top)
         elif module in files and files[module].path != found:
@@ -109,7 +119,8 @@ def _is_installed(path: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & set(path.parts))
 
 
-def _is_library(top: str) -> bool:
+def is_library(top: str) -> bool:
+    """Returns whether a top-level module is part of Python, of normzoo, or installed and imported."""
     return top in _FOUNDATIONS or _is_installed(Path(getattr(sys.modules.get(top), "__file__", None) or ""))
 
 
@@ -126,7 +137,7 @@ def _with_parents(module: str) -> Iterator[str]:
 def _follow(module: str, folders: Sequence[Path], files: dict[str, SourceFile]) -> None:
     """Adds a module, its parents and what they import, as far as these lie in `folders`."""
     for name in _with_parents(module):
-        if name not in files and not _is_library(name.partition(".")[0]) and (path := _locate(name, folders)):
+        if name not in files and not is_library(name.partition(".")[0]) and (path := _locate(name, folders)):
             file = files[name] = SourceFile(path, path.read_bytes())
             for imported in _imported_names(file, name if file.is_package else name.rpartition(".")[0]):
                 _follow(imported, folders, files)
@@ -193,7 +204,7 @@ class _Importer(importlib.abc.MetaPathFinder):
 
     def __init__(self) -> None:
         self.files: dict[str, SourceFile] = {}
-        self.registered: set[tuple[Registry[Any], str]] = set()
+        self.registered: dict[tuple[str, str], object] = {}
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if fullname in self.files:
@@ -207,20 +218,20 @@ class _Importer(importlib.abc.MetaPathFinder):
         for name in code.modules:  # first, so that what an installed package registers outlives the next load
             if name not in code.files:
                 _import(name)
-        if code.files != self.files or not self.registered <= _registered():
+        if code.files != self.files or self.registered.keys() != loaded_registrations():
             for name in (*self.files, *code.files):
                 for module in _with_parents(name):
                     sys.modules.pop(module, None)
-            for registry, name in self.registered:
-                registry.discard(name)
-            self.files, self.registered = code.files, set()
+            for kind, name in loaded_registrations():
+                REGISTRIES[kind].discard(name)
+            self.files, self.registered = code.files, {}
         before, folders = _registered(), [str(folder) for folder in code.folders]
         sys.path[:0] = folders
         try:
             for name in code.modules:
                 _import(name)
         finally:
-            self.registered |= _registered() - before
+            self.registered |= {key: entry for key, entry in _registered().items() if before.get(key) is not entry}
             for folder in folders:
                 sys.path.remove(folder)
 
@@ -232,8 +243,28 @@ def _import(name: str) -> None:
         raise SettingError("imports", f"importing {name!r} failed: {type(error).__name__}: {error}") from error
 
 
-def _registered() -> set[tuple[Registry[Any], str]]:
-    return {(registry, name) for registry in REGISTRIES for name in registry.names()}
+def _registered() -> dict[tuple[str, str], object]:
+    return {(kind, name): entry for kind, registry in REGISTRIES.items() for name, entry in registry.added().items()}
+
+
+def loaded_registrations() -> set[tuple[str, str]]:
+    """Returns the kind and name of each plug-in that the last config's `imports` registered."""
+    now = _registered()
+    return {key for key, entry in _IMPORTER.registered.items() if now.get(key) is entry}
+
+
+def plugin_traceback(error: BaseException | None) -> str:
+    """Returns the traceback of the error, or of its cause, from where it entered a user's code; else nothing."""
+    modules = {*_IMPORTER.files, *(getattr(plugin_of(entry), "__module__", "") for entry in _registered().values())}
+    while error is not None:
+        trace = error.__traceback__
+        while trace is not None:
+            name = trace.tb_frame.f_globals.get("__name__", "")
+            if name in modules and name.partition(".")[0] not in _FOUNDATIONS:
+                return "".join(traceback.format_exception(type(error), error, trace))
+            trace = trace.tb_next
+        error = error.__cause__
+    return ""
 
 
 _IMPORTER = _Importer()

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ..files import user_path
-from ..models.names import as_switch, choose
 from ..models.options import switch
+from ..names import as_switch, choose
 
 _NULL_WORDS = ("null", "none", "~")
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)

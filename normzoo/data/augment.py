@@ -99,9 +99,9 @@ def mix(images: Tensor, mixup: float | None, cutmix: float | None, draws: Draws)
     """The mixed images, and the share of each that is still its own."""
     choice, row_draw, column_draw = torch.from_numpy(draws.uniform("mix", 3)).T
     is_cut = choice < (0.5 if mixup and cutmix else 1.0 if cutmix else 0.0)
-    own_share = torch.ones(len(images), 1, 1, 1)
+    lam = torch.ones(len(images), 1, 1, 1)
     if mixup:
-        own_share = torch.from_numpy(draws.beta("mixup", mixup)).float().view(-1, 1, 1, 1)
+        lam = torch.from_numpy(draws.beta("mixup", mixup)).float().view(-1, 1, 1, 1)
     if cutmix:
         side = torch.from_numpy(1 - draws.beta("cutmix", cutmix)).sqrt()
         in_rows, in_columns = (
@@ -109,6 +109,6 @@ def mix(images: Tensor, mixup: float | None, cutmix: float | None, draws: Draws)
             for size, centre in zip(images.shape[-2:], (row_draw, column_draw), strict=True)
         )
         outside_box = ~(in_rows[:, None, :, None] & in_columns[:, None, None, :])
-        own_share = torch.where(is_cut.view(-1, 1, 1, 1), outside_box.float(), own_share)
-    mixed = images.index_select(0, partners(len(images))).float().lerp_(images.float(), own_share)
-    return mixed.round_().to(torch.uint8), own_share.mean(dim=(1, 2, 3))
+        lam = torch.where(is_cut.view(-1, 1, 1, 1), outside_box.float(), lam)
+    mixed = images.index_select(0, partners(len(images))).float().lerp_(images.float(), lam)
+    return mixed.round_().to(torch.uint8), lam.mean(dim=(1, 2, 3))

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..config.schema import AugmentConfig
 from ..errors import UserError
+from ..internals import loader_shutdown
 from . import augment, geometry
 from .draws import Draws, generator
 from .images import Split
@@ -42,7 +43,7 @@ class Batch(NamedTuple):
     images: Tensor  # uint8, (B, C, S, S)
     labels: Tensor
     partner_labels: Tensor  # of the image that each was mixed with
-    own_share: Tensor
+    lam: Tensor
 
     @classmethod
     def unmixed(cls, images: Tensor, labels: Tensor) -> "Batch":
@@ -70,7 +71,7 @@ class Batches(Dataset[Any]):
             generator=torch.Generator(),  # or it would draw from the global one
         )
         batches = iter(loader)
-        stop_workers = getattr(batches, "_shutdown_workers", lambda: None)
+        stop_workers = loader_shutdown(batches)
         atexit.register(stop_workers)  # or Python would send them SIGTERM, and wait for ever
         try:
             for batch in batches:
@@ -146,8 +147,8 @@ class TrainBatches(Batches):
             images = augment.erase(images, self.config.erasing, draws)
         batch = Batch.unmixed(images, labels)
         if self.config.mixup or self.config.cutmix:
-            mixed, own_share = augment.mix(images, self.config.mixup, self.config.cutmix, draws)
-            batch = Batch(mixed, labels, labels[augment.partners(len(labels))], own_share)
+            mixed, lam = augment.mix(images, self.config.mixup, self.config.cutmix, draws)
+            batch = Batch(mixed, labels, labels[augment.partners(len(labels))], lam)
         own = slice(self.rows.start - draws.rows.start, self.rows.stop - draws.rows.start)
         return Batch(*(tensor[own].contiguous() for tensor in batch))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import UserError
 from ..files import read_text, user_path
-from ..models.names import suggest
+from ..names import suggest
 from .sources.listing import normal_name
 
 NAMED_LISTS = {"imagenet100-cmc": Path(__file__).with_name("imagenet100-cmc.txt")}

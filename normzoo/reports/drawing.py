@@ -1,5 +1,6 @@
 """Panels, axes and legends, in colours that colour-blind readers can tell apart."""
 
+import io
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,18 @@ _COLUMNS = 3
 _LOG_ABOVE_RANGE = 30  # an axis whose values span more than this factor is logarithmic
 
 
+def png(figure: Figure) -> bytes:
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png")
+    return stream.getvalue()
+
+
+class _NotebookFigure(Figure):
+    """Displays in a notebook that has never used pyplot."""
+
+    _repr_png_ = png
+
+
 def styles() -> Iterator[dict[str, Any]]:
     pairs = zip(itertools.cycle(COLOURS), itertools.cycle(_LINE_STYLES))
     return ({"color": colour, "linestyle": style, "linewidth": 1.4} for colour, style in pairs)
@@ -24,7 +37,7 @@ def styles() -> Iterator[dict[str, Any]]:
 def create_panels(count: int, height: float = 2.7, width: float = 4.2) -> tuple[Figure, list[Axes]]:
     columns = 2 if count == 4 else min(count, _COLUMNS)
     rows = math.ceil(count / columns)
-    figure = Figure(figsize=(width * columns, height * rows + 0.4), dpi=110, layout="constrained")
+    figure = _NotebookFigure(figsize=(width * columns, height * rows + 0.4), dpi=110, layout="constrained")
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 

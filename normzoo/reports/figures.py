@@ -10,7 +10,8 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..stability.monitor import by_block
+from ..runs.records import by_block, probes_in
+from ..stability.probes import probe_title
 from .drawing import add_legend, create_panels, fix_margins, label_axes, spans_decades, styles
 from .runs import RunRecord
 
@@ -26,27 +27,6 @@ CURVES = {
     "monitor/token_similarity": "largest token similarity",
     "monitor/sharpness": "sharpness",
     "monitor/sharpness_adam": "Adam-preconditioned sharpness",
-}
-PROBES = {
-    "stream_rms": "stream RMS",
-    "stream_max": "largest stream entry",
-    "token_similarity": "token similarity (cosine)",
-    "branch_ratio_attn": "attention branch / stream",
-    "branch_ratio_cross": "cross-attention branch / stream",
-    "branch_ratio_mlp": "MLP branch / stream",
-    "branch_ratio_conv": "convolution branch / stream",
-    "block_change": "block's change / its input",
-    "attn_max_logit": "largest attention logit",
-    "attn_entropy": "attention entropy (nats)",
-    "grad_norm": "gradient norm",
-    "grad_rms_over_eps": "gradient RMS / ε",
-    "update_ratio": "update / weights",
-    "gate": "mean |gate|",
-    "adaln_gate": "mean |adaLN gate|",
-    "norm_gain": "mean |γ|",
-    "scalenorm_g": "ScaleNorm's g",
-    "dyt_alpha": "DyT's α",
-    "dyt_saturation": "saturated share of DyT",
 }
 
 
@@ -75,7 +55,7 @@ def curves_figure(runs: Sequence[RunRecord]) -> Figure | None:
 def heat_map_figure(run: RunRecord) -> Figure | None:
     """Depth against time. Each probing is one column, so the dense early ones stay visible."""
     lines = [line for line in run.metrics if "monitor/stream_rms" in line]
-    probes = [probe for probe in PROBES if any(f"monitor/{probe}" in line for line in lines)]
+    probes = list(dict.fromkeys(probe for line in lines for probe in probes_in(line)))
     if not probes:
         return None
     depth = max(by_block(lines[0], "stream_rms")) + 1
@@ -94,7 +74,7 @@ def heat_map_figure(run: RunRecord) -> Figure | None:
         figure.colorbar(image, ax=axes)
         if 0 < warmup_columns < len(lines):
             axes.axvline(warmup_columns - 0.5, color="white", linestyle="--", linewidth=1)
-        axes.set_title(PROBES[probe], fontsize=10)
+        axes.set_title(probe_title(probe), fontsize=10, parse_math=False)
         axes.set(xlabel="step of each probe", ylabel="block")
         axes.set_xticks(ticks, [str(lines[index]["step"]) for index in ticks])
         axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -110,7 +90,7 @@ def inspection_figure(variants: Mapping[str, dict[str, Any]]) -> Figure:
             values, blocks = variant["by_depth"][probe], range(len(variant["blocks"]))
             axes.plot(blocks, values["median"], marker="o", markersize=3, **style)
             axes.fill_between(blocks, values["min"], values["max"], color=style["color"], alpha=0.2, linewidth=0)
-        label_axes(axes, "block", PROBES[probe])
+        label_axes(axes, "block", probe_title(probe))
         low, high = axes.get_ylim()
         if high - low < 0.01 * high:  # a level line, whose rounding errors would fill the panel
             axes.set_ylim(0.95 * low, 1.05 * high)

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..training.run_folder import RunFolder
-from ..training.schedule import create_schedule
+from ..config.schedule import create_schedule
+from ..runs.folder import RunFolder, strict
+from ..runs.records import Summary
+from ..stability.monitor import Monitor
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class RunRecord:
     name: str
     config_text: str
     config: dict[str, Any]  # flat
-    summary: dict[str, Any]
+    summary: Summary
     metrics: list[dict[str, Any]]
     data: dict[str, Any]
     warmup_steps: int
@@ -40,8 +42,16 @@ def _read(folder: RunFolder, name: str) -> RunRecord:
         name,
         folder.config.read_text(encoding="utf-8"),
         config.flat(),
-        folder.read_summary() or {"status": "unfinished"},
+        folder.read_summary(),
         folder.read_metrics(),
         data,
         create_schedule(config, data["train_images"]).warmup_steps,
     )
+
+
+def monitor_record(monitor: Monitor, name: str) -> RunRecord:
+    """Returns what a user's own loop has shown its monitor, as if it were a run."""
+    size = sum(parameter.numel() for parameter in monitor.model.parameters())
+    post_mortem = monitor.post_mortem() if monitor.findings else None
+    summary = Summary(monitor.status, monitor.steps_taken, post_mortem=post_mortem, parameters=size)
+    return RunRecord(name, "", {}, summary, strict(monitor.lines), {}, monitor.warmup_steps)

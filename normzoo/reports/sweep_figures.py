@@ -6,16 +6,17 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..stability.monitor import by_block
-from ..sweeps.analysis import Analysis, ArmAnalysis, Curve, Point
-from ..sweeps.trials import label
+from ..runs.records import by_block, probes_in
+from ..runs.trials import label
+from ..stability.probes import PROBES, probe_title
+from .analysis import Analysis, ArmAnalysis, Curve, Point
 from .drawing import COLOURS, add_legend, create_panels, label_axes, spans_decades, styles
-from .figures import PROBES
 
 MAX_ARMS = 28
 _MAX_PANELS = 9
@@ -130,9 +131,8 @@ def _draw_map(axes: Axes, rows: dict[str, Curve], rates: list[float], scale: Nor
 
 def medians_by_depth(point: Point, probe: str) -> np.ndarray:
     """Over the seeds' last probes; empty if none has this probe."""
-    seeds = [values for result in point.results if (values := by_block(result.last_probes, probe))]
-    blocks = range(max(map(max, seeds), default=-1) + 1)
-    return np.array([np.median([values.get(block, math.nan) for values in seeds]) for block in blocks])
+    seeds = pd.DataFrame([values for result in point.results if (values := by_block(result.last_probes, probe))])
+    return seeds.reindex(columns=range(max(seeds.columns, default=-1) + 1)).median(skipna=False).to_numpy(float)
 
 
 def _points_to_compare(arms: list[ArmAnalysis]) -> list[Point]:
@@ -154,7 +154,10 @@ def depth_figure(analysis: Analysis) -> Figure | None:
         f"{arm.name} (lr {point.lr:g}, warmup {point.warmup_steps})": point
         for arm, point in zip(arms, _points_to_compare(arms), strict=True)
     }
-    medians = {probe: [medians_by_depth(point, probe) for point in best.values()] for probe in _BY_DEPTH}
+    built_in = set(PROBES.names()) - set(PROBES.added())
+    logged = (probe for point in best.values() for result in point.results for probe in probes_in(result.last_probes))
+    shown = dict.fromkeys([*_BY_DEPTH, *(probe for probe in logged if probe not in built_in)])
+    medians = {probe: [medians_by_depth(point, probe) for point in best.values()] for probe in shown}
     medians = {probe: by_arm for probe, by_arm in medians.items() if any(map(len, by_arm))}
     if not medians:
         return None
@@ -162,7 +165,7 @@ def depth_figure(analysis: Analysis) -> Figure | None:
     for (probe, by_arm), axes in zip(medians.items(), panels, strict=True):
         for values, style in zip(by_arm, styles(), strict=False):
             axes.plot(values, marker="o", markersize=3, **style)
-        label_axes(axes, "block", PROBES[probe], may_be_log=probe != "attn_entropy")
+        label_axes(axes, "block", probe_title(probe), may_be_log=probe != "attn_entropy")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     add_legend(figure, list(best), panels[0].lines)
     return figure

@@ -1,13 +1,12 @@
 """A sweep's answer in plain, unrounded values, for CSV and wandb."""
 
 import re
-from typing import Any
 
-from ..sweeps.analysis import Analysis, ArmAnalysis, Estimate, Point, mean_spike_score, verdict
-from ..sweeps.results import Result
+from ..runs.results import Result
+from .analysis import Analysis, ArmAnalysis, Estimate, Point, mean_spike_score, verdict
+from .frames import Row
 
-Row = dict[str, Any]
-_BLOCK_PROBE = re.compile(r"blocks/(\w+)/(\d+)")
+_BLOCK_PROBE = re.compile(r"blocks/([^/]+)/(\d+)")
 
 
 def _columns(name: str, value: Estimate | None) -> Row:
@@ -82,8 +81,9 @@ def records(analysis: Analysis) -> dict[str, list[Row]]:
     trials = [
         _identified(analysis, arm, result)
         | {"loss": result.loss}
-        | {key: result.summary.get(key) for key in ("val/loss_init", "step", "train/spike_score")}
-        | {"val/top1": None if result.loss is None else result.summary.get("val/top1"), "folder": result.name}
+        | {"val/loss_init": result.summary.metrics.get("val/loss_init"), "step": result.summary.step}
+        | {"train/spike_score": result.summary.metrics.get("train/spike_score")}
+        | {"val/top1": None if result.loss is None else result.summary.metrics.get("val/top1"), "folder": result.name}
         for arm in analysis.arms
         for result in arm.results
     ]

@@ -1,20 +1,22 @@
 """Writes a sweep's answer: to the terminal, as CSV, Markdown and HTML, and to wandb."""
 
-import csv
-import io
+import functools
 import re
 from pathlib import Path
-from typing import Any
+
+from matplotlib.figure import Figure
 
 from ..config.schema import LogConfig
 from ..models.description import text_table
-from ..sweeps.analysis import Analysis
+from ..runs.tracking import Tracker
 from ..terminal import say
-from ..training.tracking import Tracker
+from .analysis import Analysis
+from .drawing import png
+from .frames import Row, to_csv
 from .ownership import write_report_files
-from .page import data_url, png, render
+from .page import data_url, render
 from .sweep_figures import MAX_ARMS, depth_figure, map_figure, rate_figure
-from .sweep_records import Row, block_records, records
+from .sweep_records import block_records, records
 from .sweep_tables import Table, arm_table, detail_tables, notes
 
 METHOD = (
@@ -24,44 +26,48 @@ METHOD = (
 )
 
 
-def write_sweep_report(analysis: Analysis, page: Path, wandb: LogConfig | None = None) -> None:
-    """The other files go beside `page`, under its name."""
-    summary, details, warnings = arm_table(analysis), detail_tables(analysis), notes(analysis)
-    title, rows = analysis.name or page.parent.name, records(analysis)
-    figures = {"loss_by_rate": rate_figure(analysis), "map": map_figure(analysis), "by_depth": depth_figure(analysis)}
-    files = rows | {"blocks": block_records(analysis)}  # too long for a table in wandb
-    beside = {page.with_name(f"{page.stem}-{name}.csv"): _csv(values) for name, values in files.items()}
-    beside[page.with_suffix(".md")] = _markdown(title, summary, warnings, details)
-    html = render(
-        "sweep.html",
-        title=title,
-        method=METHOD,
-        summary=summary,
-        details=details,
-        notes=warnings,
-        figures={name: data_url(figure) for name, figure in figures.items()},
-        drawn_arms=MAX_ARMS if len(analysis.arms) > MAX_ARMS else None,
-    )
-    write_report_files(page, html, beside)
+class SweepReport:
+    def __init__(self, analysis: Analysis, default_title: str) -> None:
+        self.analysis = analysis
+        self.title = analysis.name or default_title
+        self.rows = records(analysis)
+        self.notes = notes(analysis)
+        self._summary, self._details = arm_table(analysis), detail_tables(analysis)
 
-    say("\n".join(["", text_table(summary.header, summary.cells), "", METHOD, *warnings, ""]))
-    say(f"Wrote {page}, with {page.stem}.md and {page.stem}-{{{','.join(files)}}}.csv beside it.")
-    if wandb is not None:
-        log = wandb.model_copy(update={"name": f"{title} report"})
-        tracker = Tracker(log, {}, page.parent, job_type="report")
-        tracker.log_report(rows, {name: png(figure) for name, figure in figures.items() if figure is not None})
-        tracker.finish({"status": "completed"})
+    @functools.cached_property
+    def block_rows(self) -> list[Row]:
+        return block_records(self.analysis)
 
+    @functools.cached_property
+    def figures(self) -> dict[str, Figure]:
+        drawn = {"loss_by_rate": rate_figure, "map": map_figure, "by_depth": depth_figure}
+        return {name: figure for name, draw in drawn.items() if (figure := draw(self.analysis)) is not None}
 
-def _csv(rows: list[Row]) -> str:
-    def inert(value: Any) -> Any:
-        """A spreadsheet would run text that starts like a formula."""
-        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
+    def page(self) -> str:
+        return render(
+            "sweep.html",
+            title=self.title,
+            method=METHOD,
+            summary=self._summary,
+            details=self._details,
+            notes=self.notes,
+            figures={name: data_url(figure) for name, figure in self.figures.items()},
+            drawn_arms=MAX_ARMS if len(self.analysis.arms) > MAX_ARMS else None,
+        )
 
-    text = io.StringIO()
-    lines = [rows[0], *(row.values() for row in rows)] if rows else []
-    csv.writer(text, lineterminator="\n").writerows(map(inert, line) for line in lines)
-    return text.getvalue()
+    def write(self, page: Path, wandb: LogConfig | None = None) -> None:
+        """Writes the page, and the other files beside it under its name. Prints the main table."""
+        tables, summary = self.rows | {"blocks": self.block_rows}, self._summary
+        beside = {page.with_name(f"{page.stem}-{name}.csv"): to_csv(rows) for name, rows in tables.items()}
+        beside[page.with_suffix(".md")] = _markdown(self.title, summary, self.notes, self._details)
+        write_report_files(page, self.page(), beside)
+
+        say("\n".join(["", text_table(summary.header, summary.cells), "", METHOD, *self.notes, ""]))
+        say(f"Wrote {page}, with {page.stem}.md and {page.stem}-{{{','.join(tables)}}}.csv beside it.")
+        if wandb is not None:  # without the blocks, which are too many for a table there
+            tracker = Tracker(wandb.model_copy(update={"name": f"{self.title} report"}), {}, page.parent, "report")
+            tracker.log_report(self.rows, {name: png(figure) for name, figure in self.figures.items()})
+            tracker.finish({"status": "completed"})
 
 
 def _escaped(text: str) -> str:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..data.sources.listing import split_word
-from ..sweeps.analysis import Analysis, ArmAnalysis, Curve, Estimate, Point, mean_spike_score, verdict
-from ..sweeps.trials import label, short_key
-from ..training.fingerprints import are_same_images
+from ..runs.fingerprints import are_same_images
+from ..runs.trials import label, short_key
+from .analysis import Analysis, ArmAnalysis, Curve, Estimate, Point, mean_spike_score, verdict
 
 _NAMED_IN_A_NOTE = 8
 

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 SPIKE_DEVIATIONS = 7
+JUMP_FACTOR = 3
 _SPIKE_WINDOW = (20, 1000)  # a tenth of the run, within these bounds
 _RECENT_WINDOW = (1, 50)
 _BINS = 40
@@ -47,6 +48,7 @@ class History:
     total_steps: int
     loss_spikes: SpikeCounter
     grad_spikes: SpikeCounter
+    window: int | None = None  # steps that count as recent; by default a tenth of the run, and at most 50
     steps: int = 0
     clipped_steps: int = 0
     skipped_steps: int = 0
@@ -58,9 +60,9 @@ class History:
     bin_means: list[float] = field(default_factory=list)  # a coarse curve of the whole run
 
     @classmethod
-    def for_run(cls, total_steps: int) -> "History":
-        window = _tenth_of(total_steps, _SPIKE_WINDOW)
-        return cls(total_steps, SpikeCounter(window), SpikeCounter(window))
+    def for_run(cls, total_steps: int, window: int | None = None) -> "History":
+        spike_window = _tenth_of(total_steps, _SPIKE_WINDOW)
+        return cls(total_steps, SpikeCounter(spike_window), SpikeCounter(spike_window), window)
 
     @classmethod
     def from_state(cls, state: dict[str, Any], prior_loss: float) -> "History":
@@ -83,7 +85,7 @@ class History:
         self.clipped_steps += was_clipped
         self.skipped_steps += not math.isfinite(grad_norm)
         self.skipped_in_a_row = 0 if math.isfinite(grad_norm) else self.skipped_in_a_row + 1
-        window = _tenth_of(self.total_steps, _RECENT_WINDOW)
+        window = self.window or _tenth_of(self.total_steps, _RECENT_WINDOW)
         self.recent_losses = [*self.recent_losses, loss][-window:]
         self.recent_gains = [*self.recent_gains, prior_loss - loss][-window:]
         self.best_recent_loss = min(self.best_recent_loss, self.recent_loss)
@@ -93,6 +95,10 @@ class History:
     @property
     def recent_loss(self) -> float:
         return fmean(self.recent_losses)
+
+    def is_jump(self, loss: float) -> bool:
+        """Returns whether a next loss is far above the recent ones, and undoes much of the progress."""
+        return self.steps > 0 and loss > max(JUMP_FACTOR * self.recent_loss, self.first_loss / 2)
 
     @property
     def is_healthy(self) -> bool:

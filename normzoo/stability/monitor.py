@@ -1,33 +1,47 @@
-"""The public monitor, for normzoo's trainer and for a user's own loop."""
+"""The monitor for a user's own training loop."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import warnings
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .parameters import BlockParameters
-from .probes import Readings, find_blocks, read_activations
-from .sharpness import measure_sharpness
+from ..internals import full_tensor
+from ..runs.records import Finding, Metrics, PostMortem, Status
+from .history import History
+from .postmortem import Findings, trace_non_finite, untraced
+from .prober import Prober
 
-PROBE_IMAGES = 16
-_PROBES_IN_A_SHORT_RUN = 10
-_PROBES_IN_WARMUP = 5
-_LOW_IS_BAD = ("attn_entropy", "grad_rms_over_eps")
+if TYPE_CHECKING:
+    import pandas as pd
+
+_LOSS_EVERY = 10  # steps between the lines that hold a loss alone
+_UNKNOWN_LENGTH = 1000  # steps; it sets the windows over which losses are averaged
 
 
-class Monitor:
-    """Reads stability probes from any timm model, without changing its training.
+class StabilityWarning(RuntimeWarning):
+    """A probe has crossed its threshold, or the loss has jumped or is not finite."""
+
+
+class Monitor(Prober):
+    """Reads stability probes from any model, keeps them, and warns of trouble. It does not change the training.
 
         monitor = normzoo.Monitor(model, optimizer)
         ...
-        metrics = monitor.step(images)  # after optimizer.step(); empty unless this step is due
+        metrics = monitor.step(images, loss=loss)  # after optimizer.step(); empty unless this step is due
 
-    Keys are `blocks/<probe>/<block number>`, and `monitor/<probe>` for the worst block. Without an optimiser
-    there is no update ratio, and gradients are read if `step` comes before `zero_grad`. `total_steps` and
-    `warmup_steps` make it probe more often in a short run and in warmup. `blocks` names the modules to watch
-    where they are not found by themselves.
+    Keys are `blocks/<probe>/<block number>`, and `monitor/<probe>` for the worst block.
+
+    Args:
+        model: A zoo model or any other.
+        optimizer: Without it there is no update ratio, and gradients are read only if `step` precedes `zero_grad`.
+        every: Steps between probes. The first steps get more.
+        total_steps: The run's length, so that a short run is probed at least ten times.
+        warmup_steps: The warmup's length, so that it is probed five times.
+        blocks: The names of the modules to watch, where they are not found by themselves.
     """
 
     def __init__(
@@ -40,87 +54,75 @@ class Monitor:
         warmup_steps: int = 0,
         blocks: Iterable[str] | None = None,
     ) -> None:
-        if every < 1:
-            raise ValueError(f"every must be at least 1, not {every}.")
-        try:
-            named = find_blocks(model) if blocks is None else {name: model.get_submodule(name) for name in blocks}
-        except AttributeError as error:
-            raise ValueError(f"blocks names a module that the model lacks: {error}.") from None
-        if not named:
-            raise ValueError(f"Found no blocks in this {type(model).__name__}. Name them with blocks=[...].")
-        self.block_names = list(named)
-        self.steps_taken = 0  # set it when resuming
-        self._model = model
-        self._blocks = {f"{index:02}": block for index, block in enumerate(named.values())}
-        self._parameters = BlockParameters(model, self._blocks)
-        self._interval = min(every, max(1, total_steps // _PROBES_IN_A_SHORT_RUN)) if total_steps else every
-        self._total_steps = total_steps
-        self._warmup_steps = warmup_steps
-        self._matrices_before: dict[nn.Parameter, Tensor] = {}
-        self._from_update: Readings = {}
-        self._optimizer: Any = getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps it
-        self._hooks = []
-        if self._optimizer is not None:
-            self._hooks.append(self._optimizer.register_step_pre_hook(lambda *_: self._before_update()))
-            self._hooks.append(self._optimizer.register_step_post_hook(lambda *_: self._after_update()))
+        super().__init__(model, optimizer, every, total_steps=total_steps, warmup_steps=warmup_steps, blocks=blocks)
+        self.lines: list[Metrics] = []  # as in a run's metrics.jsonl
+        self._losses = History.for_run(total_steps or _UNKNOWN_LENGTH)
+        self._findings = Findings(self.block_names)
+        self._origin: Finding | None = None  # of the first value that was not finite
+        self._warned: set[str] = set()
 
-    def is_due(self, step: int) -> bool:
-        """Steps count from 1."""
-        is_early = step < self._interval and step.bit_count() == 1
-        in_warmup = step <= self._warmup_steps and step % math.ceil(self._warmup_steps / _PROBES_IN_WARMUP) == 0
-        return step % self._interval == 0 or step == self._total_steps or is_early or in_warmup
+    def step(self, *inputs: Any, loss: Tensor | float | None = None, force: bool = False, **keywords: Any) -> Metrics:
+        """Counts an update, and returns the probes if they are due. Call it after every update.
 
-    def step(self, *inputs: Any, force: bool = False) -> dict[str, float]:
-        """Call it after every update, with the model's arguments. It probes the first 16 images, if due or forced."""
-        self.steps_taken += 1
-        if not (force or self.is_due(self.steps_taken)):
-            return {}
-        return self.measure(*(x[:PROBE_IMAGES] if isinstance(x, Tensor) and x.ndim else x for x in inputs))
-
-    def measure(self, *inputs: Any) -> dict[str, float]:
-        """Probes now, on the whole of the given batch."""
-        if not inputs:
-            raise ValueError("Pass a batch of the model's inputs, as in monitor.step(images).")
-        from_update, self._from_update = self._from_update, {}
-        readings = read_activations(self._model, self._blocks, inputs) | self._parameters.read_values()
-        return _flatten(readings | (from_update or self._parameters.read_gradients(self._optimizer)))
-
-    def sharpness(self, loss: Callable[[], Tensor]) -> dict[str, float]:
-        """The Hessian's top eigenvalue, and Adam's preconditioned one if that is the optimiser.
-
-        `loss` runs the model on a batch and returns the loss. Call this outside autocast.
+        Args:
+            inputs: The model's arguments. The first 16 images are probed.
+            loss: This step's. With it, a jump is probed at once, and the report has the curve.
+            force: Whether to probe now, due or not.
+            keywords: The model's keyword arguments.
         """
-        values = measure_sharpness(self._model, loss, self._optimizer)
-        return {f"monitor/{name}": value for name, value in values.items()}
+        value = None if loss is None else float(loss.detach() if isinstance(loss, Tensor) else loss)
+        is_finite = value is None or math.isfinite(value)
+        has_jumped = value is not None and is_finite and self._losses.is_jump(value)
+        if value is not None and is_finite:
+            self._losses.add(value, value, 0.0, False)
+        is_news = (has_jumped and not self._findings.has_jump) or not (is_finite or self._origin)
+        probes = self.probe_if_due(inputs, keywords, force or is_news)
 
-    def close(self) -> None:
-        """Removes the optimiser's hooks."""
-        for hook in self._hooks:
-            hook.remove()
+        step = self.steps_taken
+        line = {"step": step} | ({} if value is None else {"train/loss": value}) | probes
+        if self.optimizer is not None:
+            line["lr"] = max(float(group["lr"]) for group in self.optimizer.param_groups)
+        if probes or (value is not None and step % _LOSS_EVERY == 0):
+            self.lines.append(line)
+        if probes:
+            self._findings.note(step, probes, self._losses.is_healthy, value if has_jumped else None)
+            self._origin = self._origin or self._trace(line)
+            for finding in self.findings:
+                if finding.signal not in self._warned:
+                    self._warned.add(finding.signal)
+                    warnings.warn(str(finding), StabilityWarning, stacklevel=2)
+        return probes
 
-    def _before_update(self) -> None:
-        if self.is_due(self.steps_taken + 1):
-            self._from_update = self._parameters.read_gradients(self._optimizer)
-            self._matrices_before = self._parameters.copy_matrices()
+    def _trace(self, line: Metrics) -> Finding | None:
+        origin = trace_non_finite(self.steps_taken, line, self.block_names)
+        if origin is None and math.isfinite(line.get("train/loss", 0.0)):
+            return None
+        if not all(full_tensor(weight).isfinite().all() for weight in self.model.parameters()):
+            # The trace would blame whichever layer comes first.
+            return untraced(self.steps_taken, "the weights", "an update has made them infinite or NaN")
+        return origin or untraced(self.steps_taken, "the output", "the blocks' outputs are finite, and the loss is not")
 
-    def _after_update(self) -> None:
-        if self._matrices_before:
-            self._from_update |= self._parameters.read_update(self._matrices_before)
-            self._matrices_before = {}
+    @property
+    def history(self) -> "pd.DataFrame":
+        """A row for each probe, and with a loss for every tenth step, in the columns of a run's metrics."""
+        import pandas as pd
 
+        return pd.DataFrame(self.lines)
 
-def _flatten(readings: Readings) -> dict[str, float]:
-    metrics: dict[str, float] = {}
-    for probe, by_label in readings.items():
-        metrics |= {f"blocks/{probe}/{label}": value for label, value in by_label.items()}
-        if values := [value for label, value in by_label.items() if label.isdigit()]:
-            worst = min if probe in _LOW_IS_BAD else max
-            metrics[f"monitor/{probe}"] = math.nan if any(map(math.isnan, values)) else worst(values)
-    return metrics
+    @property
+    def findings(self) -> list[Finding]:
+        """The signals that have gone wrong, earliest first. One that passed while the loss fell is dropped."""
+        return self._findings.in_order(self._origin)
 
+    @property
+    def status(self) -> Status:
+        """`diverged` once a value has not been finite, and until then `unfinished`."""
+        return "diverged" if self._origin else "unfinished"
 
-def by_block(metrics: Mapping[str, Any], probe: str) -> dict[int, float]:
-    """One probe's values by block number, from a monitor's result or a line of metrics.jsonl."""
-    prefix = f"blocks/{probe}/"
-    labels = {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}
-    return {int(label): math.nan if value is None else value for label, value in labels.items() if label.isdigit()}
+    def post_mortem(self) -> PostMortem:
+        """Returns which layer and signal went wrong first, and what addresses that. It prints as a run's does."""
+        design = self.structure.design
+        options = {f"model.{name}": value for name, value in asdict(design).items()} if design else {}
+        reason = "a value is not finite" if self._origin else "no value has stopped being finite"
+        step = self._origin.step if self._origin else self.steps_taken
+        return self._findings.post_mortem(step, reason, self._origin, None, options)

@@ -3,16 +3,26 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..models.description import find_gates
-from ..models.discovery import find_gains, find_norms
-from ..models.layers.norms import DynamicTanh, ScaleNorm
-from .probes import OTHER, Readings, magnitude, ratio, whole
+from ..internals import full_tensor
+from ..models.discovery import FoundNorm, find_gates, find_norms
+from ..models.layers.norms import NORMS, kind_of
+from ..models.structure import Structure
+from .probes import OTHER, Readings, magnitude, ratio
+
+
+def _watched_parameters(norm: FoundNorm) -> list[tuple[str, Tensor]]:
+    """Returns γ, those that a built-in norm names, and all the others of a user's norm, each with its probe."""
+    parameters = dict(norm.module.named_parameters())
+    names = dict(getattr(norm.module, "probe_names", {}))
+    if kind_of(norm.module) in NORMS.added():
+        names = {name: f"{norm.kind}_{name}" for name in parameters} | names
+    names["weight"] = "norm_gain"
+    return [(probe, parameters[name]) for name, probe in names.items() if name in parameters]
 
 
 def _joint_magnitude(tensors: Iterable[Tensor]) -> float:
@@ -22,21 +32,20 @@ def _joint_magnitude(tensors: Iterable[Tensor]) -> float:
 class BlockParameters:
     """A model's parameters, grouped by the label of their block."""
 
-    def __init__(self, model: nn.Module, blocks: Mapping[str, nn.Module]) -> None:
-        label_of = {parameter: label for label, block in blocks.items() for parameter in block.parameters()}
+    def __init__(self, structure: Structure, blocks: Mapping[str, nn.Module]) -> None:
+        model = structure.model
+        label_of: dict[Tensor, str] = {
+            parameter: label for label, block in blocks.items() for parameter in block.parameters()
+        }
         self.groups: dict[str, list[nn.Parameter]] = {label: [] for label in (*blocks, OTHER)}
         for parameter in model.parameters():
             self.groups[label_of.get(parameter, OTHER)].append(parameter)
 
-        gains = set(find_gains(model).values())
-        self._matrices = [p for p in model.parameters() if p.ndim > 1 and p not in gains]
+        is_matrix = {name: role not in ("gain", "bias") for name, role in structure.roles.items()}
+        self._matrices = [parameter for name, parameter in model.named_parameters() if is_matrix[name]]
 
-        watched = [("gate", values) for _, _, values in find_gates(model)]
-        for norm in (found.module for found in find_norms(model)):
-            gain: Any = getattr(norm, "weight", None)
-            watched += [("norm_gain", gain)] if isinstance(gain, nn.Parameter) else []
-            watched += [("scalenorm_g", norm.g)] if isinstance(norm, ScaleNorm) else []
-            watched += [("dyt_alpha", norm.alpha)] if isinstance(norm, DynamicTanh) else []
+        watched: list[tuple[str, Tensor]] = [("gate", values) for _, _, values in find_gates(model)]
+        watched += [pair for norm in find_norms(model) for pair in _watched_parameters(norm)]
         self.watched: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
         for probe, values in watched:
             self.watched[probe, label_of.get(values, OTHER)].append(values)
@@ -45,7 +54,7 @@ class BlockParameters:
         """Mean absolute values."""
         readings: Readings = defaultdict(dict)
         for (probe, label), tensors in self.watched.items():
-            values = torch.cat([whole(tensor.detach()).flatten() for tensor in tensors])
+            values = torch.cat([full_tensor(tensor.detach()).flatten() for tensor in tensors])
             readings[probe][label] = values.float().abs().mean().item()
         return readings
 

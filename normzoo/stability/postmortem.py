@@ -3,22 +3,61 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
-from .monitor import by_block
-
-Finding = dict[str, Any]  # step, layer, signal, value (None if not finite), meaning, remedies
+from ..runs.records import Finding, Metrics, PostMortem, by_block
 
 _LARGE_STREAM = 1e3
-_RATE = "a lower optim.lr or a longer warmup"
-_QK_NORM = ("model.qk_norm=layernorm or cosine", _RATE)
+_LOSS = "train/loss"
+
+
+class Remedy(StrEnum):
+    LOWER_LR = "a lower optim.lr or a longer warmup"
+    OTHER_LR = "another optim.lr: `normzoo inspect --lr-range` shows the range"
+    CLIP = "optim.clip_grad=1"
+    BETAS = "optim.betas=[0.9,0.95]"
+    SMALLER_EPS = "a smaller optim.eps"
+    WIDER_FLOATS = "train.precision=bf16 or fp32"
+    QK_NORM = "model.qk_norm=layernorm or cosine"
+    NORM_AFTER = "model.placement=sandwich or res-post"
+    PRE_OR_DEEPNORM = "model.placement=pre or deepnorm"
+    PRE = "model.placement=pre"
+    LAYERSCALE = "model.gate=layerscale"
+    SMALL_GATE = "model.gate=layerscale or rezero"
+    LARGER_GATE = "a larger model.gate_init"
+    RMSNORM = "model.norm=rmsnorm"
+    SOME_NORM = "a model.norm other than none"
+
+
+def _zoo_option_is_not(option: str, *values: str) -> Callable[[Mapping[str, Any]], bool]:
+    return lambda config: "model.placement" in config and config.get(f"model.{option}") not in values
+
+
+# Whether a run with this flat config can take the remedy, and has not yet. The others are always open.
+_IS_OPEN: dict[str, Callable[[Mapping[str, Any]], bool]] = {
+    Remedy.CLIP: lambda config: not config.get("optim.clip_grad"),
+    Remedy.BETAS: lambda config: config.get("optim.betas") != [0.9, 0.95],
+    Remedy.WIDER_FLOATS: lambda config: config.get("train.precision", "fp16") == "fp16",
+    Remedy.QK_NORM: lambda config: "model.placement" in config and config.get("model.qk_norm", "none") == "none",
+    Remedy.NORM_AFTER: _zoo_option_is_not("placement", "sandwich", "res-post"),
+    Remedy.PRE_OR_DEEPNORM: _zoo_option_is_not("placement", "pre", "deepnorm"),
+    Remedy.PRE: _zoo_option_is_not("placement", "pre"),
+    Remedy.LAYERSCALE: _zoo_option_is_not("gate", "layerscale"),
+    Remedy.SMALL_GATE: _zoo_option_is_not("gate", "layerscale", "rezero"),
+    Remedy.LARGER_GATE: _zoo_option_is_not("gate", "none"),
+    Remedy.RMSNORM: _zoo_option_is_not("norm", "rmsnorm"),
+    Remedy.SOME_NORM: lambda config: config.get("model.norm") == "none",
+}
+_FOR_ATTENTION = (Remedy.QK_NORM, Remedy.LOWER_LR)
+_FOR_NON_FINITE = (Remedy.LOWER_LR, Remedy.CLIP, Remedy.SOME_NORM, Remedy.WIDER_FLOATS)
 
 
 @dataclass(frozen=True)
-class Limit:
+class Threshold:
     probe: str
     meaning: str
-    remedies: tuple[str, ...]
+    remedies: tuple[Remedy, ...]
     above: float = math.inf
     below: float = -math.inf
 
@@ -27,130 +66,122 @@ class Limit:
         return math.isfinite(value) and value != 0 and not self.below <= value <= self.above
 
 
-LIMITS = (
-    Limit("attn_max_logit", "attention logits grew very large", _QK_NORM, above=1e3),
-    Limit(
+THRESHOLDS = (
+    Threshold("attn_max_logit", "attention logits grew very large", _FOR_ATTENTION, above=1e3),
+    Threshold(
         "stream_rms",
         "the residual stream grew very large",
-        ("model.placement=sandwich or res-post", "model.gate=layerscale", _RATE),
+        (Remedy.NORM_AFTER, Remedy.LAYERSCALE, Remedy.LOWER_LR),
         above=_LARGE_STREAM,
     ),
-    Limit(
+    Threshold(
         "token_similarity",
         "the tokens of an image became the same (rank collapse)",
-        ("model.placement=pre or deepnorm", "model.gate=layerscale or rezero", _RATE),
+        (Remedy.PRE_OR_DEEPNORM, Remedy.SMALL_GATE, Remedy.LOWER_LR),
         above=0.99,
     ),
-    Limit("attn_entropy", "attention collapsed onto single tokens", _QK_NORM, below=0.05),
-    Limit("dyt_saturation", "DyT or Derf saturated", ("model.norm=rmsnorm", "model.gate=layerscale", _RATE), above=0.9),
-    Limit("update_ratio", "one update moved the weights by over half their size", (_RATE,), above=0.5),
-    Limit(
+    Threshold("attn_entropy", "attention collapsed onto single tokens", _FOR_ATTENTION, below=0.05),
+    Threshold(
+        "dyt_saturation", "DyT or Derf saturated", (Remedy.RMSNORM, Remedy.LAYERSCALE, Remedy.LOWER_LR), above=0.9
+    ),
+    Threshold("update_ratio", "one update moved the weights by over half their size", (Remedy.LOWER_LR,), above=0.5),
+    Threshold(
         "grad_rms_over_eps",
         "gradients fell below the optimiser's ε",
-        ("a smaller optim.eps", "model.placement=pre", "a larger model.gate_init"),
+        (Remedy.SMALLER_EPS, Remedy.PRE, Remedy.LARGER_GATE),
         below=1.0,
     ),
 )
-_NON_FINITE_REMEDIES = (_RATE, "optim.clip_grad=1", "a model.norm other than none", "train.precision=bf16 or fp32")
 
 
-_IS_MOOT: dict[str, Callable[[Mapping[str, Any]], Any]] = {
-    "optim.clip_grad=1": lambda config: config["optim.clip_grad"],
-    "train.precision=bf16 or fp32": lambda config: config["train.precision"] != "fp16",
-    "a model.norm other than none": lambda config: config.get("model.norm") != "none",
-    "a larger model.gate_init": lambda config: config.get("model.gate", "none") == "none",
-    "model.qk_norm=layernorm or cosine": lambda config: config.get("model.qk_norm", "none") != "none",
-}
+class Findings:
+    """The first crossing of each threshold in a run, and the first jump of its loss."""
+
+    def __init__(self, block_names: Sequence[str]) -> None:
+        self._block_names = block_names
+        self._by_signal: dict[str, Finding] = {}
+        self._stream_sizes: dict[int, float] = {}  # at the last probe
+
+    @property
+    def has_jump(self) -> bool:
+        return _LOSS in self._by_signal
+
+    def note(self, step: int, probes: Metrics, is_healthy: bool, jumped_loss: float | None = None) -> None:
+        """Takes in one step's probes, and its loss if that has jumped."""
+        crossed = self._crossed(step, probes)
+        if is_healthy:  # what has passed without harm is no cause of a later failure
+            self._by_signal = {signal: finding for signal, finding in self._by_signal.items() if signal in crossed}
+        self._by_signal |= {signal: finding for signal, finding in crossed.items() if signal not in self._by_signal}
+        sizes = by_block(probes, "stream_rms")
+        if jumped_loss is not None:
+            self._by_signal.setdefault(_LOSS, self._jump(step, jumped_loss, sizes))
+        self._stream_sizes = sizes
+
+    def _crossed(self, step: int, probes: Metrics) -> dict[str, Finding]:
+        """Returns, for each probe that is past its threshold, the first block where it is."""
+        findings: dict[str, Finding] = {}
+        for threshold in THRESHOLDS:
+            for index, value in by_block(probes, threshold.probe).items():
+                if threshold.is_crossed(value):
+                    what = (threshold.probe, value, threshold.meaning, threshold.remedies)
+                    findings.setdefault(threshold.probe, Finding(step, self._block_names[index], *what))
+        return findings
+
+    def _jump(self, step: int, loss: float, sizes: Mapping[int, float]) -> Finding:
+        """Blames the first block whose stream has doubled since the probe before."""
+        grown = [index for index, size in sizes.items() if size > 2 * self._stream_sizes.get(index, math.inf)]
+        meaning = "the loss jumped" + (", and this is the first block whose output had doubled" if grown else "")
+        layer = self._block_names[grown[0]] if grown else "the output"
+        return Finding(step, layer, _LOSS, loss, meaning, (Remedy.LOWER_LR, Remedy.CLIP, Remedy.BETAS))
+
+    def in_order(self, origin: Finding | None) -> list[Finding]:
+        return [*sorted(self._by_signal.values(), key=lambda finding: finding.step), *([origin] if origin else [])]
+
+    def post_mortem(
+        self, step: int, reason: str, origin: Finding | None, checkpoint: str | None, config: Mapping[str, Any]
+    ) -> PostMortem:
+        """`origin` is where a value first stopped being finite, and `config` is the run's flat one."""
+        findings = self.in_order(origin)
+        first = origin or next(iter(findings), None)
+        # Later findings are mostly consequences of the first.
+        causes = [finding for finding in findings if finding.step == findings[0].step or finding is origin]
+        offered = dict.fromkeys(remedy for finding in causes for remedy in finding.remedies)
+        remedies = [str(remedy) for remedy in offered if remedy not in _IS_OPEN or _IS_OPEN[remedy](config)]
+        layer, signal = (first.layer, first.signal) if first else (None, None)
+        return PostMortem(step, reason, layer, signal, findings, remedies or [str(Remedy.OTHER_LR)], checkpoint)
+
+    def state(self) -> dict[str, Any]:
+        findings = {signal: finding.to_json() for signal, finding in self._by_signal.items()}
+        return {"warnings": findings, "stream_sizes": self._stream_sizes}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self._by_signal = {signal: Finding.from_json(content) for signal, content in state["warnings"].items()}
+        self._stream_sizes = state["stream_sizes"]
 
 
-def _is_open(remedy: str, config: Mapping[str, Any]) -> bool:
-    """Whether the run can take this remedy, and has not yet."""
-    if "model." in remedy and "model.placement" not in config:  # not a zoo model
-        return False
-    key, _, values = remedy.partition("=")
-    return not (_IS_MOOT[remedy](config) if remedy in _IS_MOOT else config.get(key) in values.split(" or "))
-
-
-def _finding(step: int, layer: str, signal: str, value: float | None, meaning: str, remedies: Sequence[str]) -> Finding:
-    return {"step": step, "layer": layer, "signal": signal, "value": value, "meaning": meaning, "remedies": [*remedies]}
-
-
-def crossed_limits(step: int, metrics: Mapping[str, float], block_names: Sequence[str]) -> dict[str, Finding]:
-    """For each probe that is past its limit, the first block where it is."""
-    findings = {}
-    for limit in LIMITS:
-        for index, value in by_block(metrics, limit.probe).items():
-            if limit.is_crossed(value):
-                findings[limit.probe] = _finding(
-                    step, block_names[index], limit.probe, value, limit.meaning, limit.remedies
-                )
-                break
-    return findings
-
-
-def loss_jump(
-    step: int, loss: float, earlier_sizes: Mapping[int, float], metrics: Mapping[str, float], block_names: Sequence[str]
-) -> Finding:
-    """Blames the first block whose stream has doubled since the probe before."""
-    sizes = by_block(metrics, "stream_rms")
-    grown = [index for index, size in sizes.items() if size > 2 * earlier_sizes.get(index, math.inf)]
-    meaning = "the loss jumped" + (", and this is the first block whose output had doubled" if grown else "")
-    remedies = (_RATE, "optim.clip_grad=1", "optim.betas=[0.9,0.95]")
-    return _finding(step, block_names[grown[0]] if grown else "the output", "train/loss", loss, meaning, remedies)
-
-
-def trace_non_finite(step: int, metrics: Mapping[str, float], block_names: Sequence[str]) -> Finding | None:
-    """The first block with a non-finite output; else the last with such a gradient, since those flow backwards."""
+def trace_non_finite(step: int, metrics: Metrics, block_names: Sequence[str]) -> Finding | None:
+    """Returns the first block with a non-finite output; else the last with such a gradient, which flows backwards."""
 
     def broken(probe: str) -> list[int]:
         return [index for index, value in by_block(metrics, probe).items() if not math.isfinite(value)]
 
     if not math.isfinite(metrics.get("blocks/stream_max/input", 0.0)):
-        return _finding(step, "the embedding", "stream_max", None, "its output is not finite", _NON_FINITE_REMEDIES)
+        return Finding(step, "the embedding", "stream_max", None, "its output is not finite", _FOR_NON_FINITE)
     # Logits too: torch's fused attention can turn a NaN there into a finite output.
     if outputs := sorted([*broken("stream_max"), *broken("attn_max_logit")]):
         layer, input_size = block_names[outputs[0]], by_block(metrics, "stream_max").get(outputs[0] - 1, 0.0)
         if outputs[0] in broken("attn_max_logit") and input_size < _LARGE_STREAM:
-            remedies = (*_QK_NORM, *_NON_FINITE_REMEDIES)
-            return _finding(step, layer, "attn_max_logit", None, "its attention logits are not finite", remedies)
-        return _finding(step, layer, "stream_max", None, "values first stop being finite here", _NON_FINITE_REMEDIES)
-    gradients = broken("grad_norm")
-    if gradients and math.isfinite(metrics["train/loss"]):
+            remedies = (*_FOR_ATTENTION, *_FOR_NON_FINITE)
+            return Finding(step, layer, "attn_max_logit", None, "its attention logits are not finite", remedies)
+        return Finding(step, layer, "stream_max", None, "values first stop being finite here", _FOR_NON_FINITE)
+    if not math.isfinite(metrics.get(_LOSS, 0.0)):
+        return None
+    if gradients := broken("grad_norm"):
         meaning = "the backward pass is not finite from here down"
-        return _finding(step, block_names[gradients[-1]], "grad_norm", None, meaning, _NON_FINITE_REMEDIES)
+        return Finding(step, block_names[gradients[-1]], "grad_norm", None, meaning, _FOR_NON_FINITE)
     return None
 
 
-def write_post_mortem(
-    step: int,
-    reason: str,
-    origin: Finding | None,
-    warnings: Sequence[Finding],
-    last_good_checkpoint: str | None,
-    config: Mapping[str, Any],
-) -> dict[str, Any]:
-    """`layer` and `signal` are where a non-finite value arose, or else the earliest of the warnings."""
-    findings = [*sorted(warnings, key=lambda finding: finding["step"]), *([origin] if origin else [])]
-    first = origin or (findings[0] if findings else {})
-    # Later findings are mostly consequences of the first.
-    causes = [finding for finding in findings if finding["step"] == findings[0]["step"] or finding is origin]
-    remedies = [remedy for finding in causes for remedy in finding["remedies"] if _is_open(remedy, config)]
-    return {
-        "step": step,
-        "reason": reason,
-        "layer": first.get("layer"),
-        "signal": first.get("signal"),
-        "findings": [{key: value for key, value in finding.items() if key != "remedies"} for finding in findings],
-        "remedies": list(dict.fromkeys(remedies)) or ["another optim.lr: `normzoo inspect --lr-range` shows the range"],
-        "last_good_checkpoint": last_good_checkpoint,
-    }
-
-
-def post_mortem_lines(status: str, post_mortem: Mapping[str, Any]) -> list[str]:
-    lines = [f"{status.capitalize()} at step {post_mortem['step']}: {post_mortem['reason']}."]
-    for finding in post_mortem["findings"]:
-        value = "" if finding["value"] is None else f" {finding['value']:.3g}"
-        lines.append(f"Step {finding['step']}, {finding['layer']}: {finding['meaning']} ({finding['signal']}{value}).")
-    if not post_mortem["findings"]:
-        lines.append("No probe of a block crossed its limit.")
-    return [*lines, f"Try: {'; '.join(post_mortem['remedies'])}."]
+def untraced(step: int, layer: str, meaning: str) -> Finding:
+    """Returns a finding for a value that is not finite, and that no block can be blamed for."""
+    return Finding(step, layer, "not finite", None, meaning, _FOR_NON_FINITE)

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parameters_to_vector
 from torch.optim import Optimizer
 
-from .probes import undisturbed
+from .activations import undisturbed
 
 MAX_ITERATIONS = 50
 TOLERANCE = 0.01  # of the residual, relative to the eigenvalue

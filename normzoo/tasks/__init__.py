@@ -12,4 +12,4 @@ from .diffusion import Diffusion
 def create_task(config: Config, inputs: InputFormat, model: Any) -> Task:
     if config.diffusion is None:
         return Classification(config, inputs)
-    return Diffusion(config, inputs, model.y_embedder.drop_rate)
+    return Diffusion(config, inputs, model.label_drop_rate)

@@ -25,7 +25,7 @@ class Classification(Task):
             F.cross_entropy(logits, examples[key], reduction="none", label_smoothing=self.config.train.label_smoothing)
             for key in ("labels", "partner_labels")
         )
-        losses = partner.lerp(own, examples["own_share"])
+        losses = partner.lerp(own, examples["lam"])
         if self.config.train.z_loss:
             losses = losses + self.config.train.z_loss * logits.logsumexp(dim=-1).square()
         return losses.mean()

@@ -7,43 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timm.layers import DropPath
-from torch import Tensor, fx, nn
-from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch import fx, nn
 
-from ..models.layers.residual import Block, Branch, Residual
+from ..internals import dynamo_config, inductor_options, inductor_pass_class
+from ..models.structure import structure_of
 
 _ROWS_PER_TILE = range(32, 7, -1)
 _compiled_for: list[object] = []  # what this process holds code for
 
 
-class _TensorDropPath(nn.Module):
-    """timm's, with its rate in a tensor. The compiler would build a graph for each different number."""
-
-    def __init__(self, rate: float, device: torch.device) -> None:
-        super().__init__()
-        self.keep = torch.tensor(1 - rate, device=device)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
-            return x
-        is_kept = torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device) < self.keep
-        return (x * (is_kept / self.keep)).type_as(x)
-
-
-def _hoist_constants(model: nn.Module, device: torch.device) -> None:
-    branches: list[Any] = [module for module in model.modules() if isinstance(module, Branch)]
-    rates = {branch: branch.drop_path.drop_prob for branch in branches if isinstance(branch.drop_path, DropPath)}
-    if len(set(rates.values()) - {0}) > 1:
-        for branch, rate in rates.items():
-            branch.drop_path = _TensorDropPath(rate, device).train(branch.training)
-    residuals = [module for module in model.modules() if isinstance(module, Residual)]
-    if len({residual.input_scale for residual in residuals}) > 1:
-        for residual in residuals:
-            residual.input_scale = torch.tensor(residual.input_scale or 1.0, device=device)
-
-
-class _TiledColumnSums(CustomGraphPass):
+class _TiledColumnSums(inductor_pass_class()):  # type: ignore[misc]
     """Sums the gradient of a bias or gain in tiles of rows.
 
     Inductor's C++ walks down each whole column in turn, and misses the cache at every row.
@@ -79,7 +52,7 @@ def _options(device: torch.device) -> dict[str, Any]:
         return {}
     # tanh by way of exp is three times as quick, and within 2e-7.
     wanted = {"post_grad_custom_post_pass": _TiledColumnSums(), "cpp.use_decompose_tanh": True}
-    return {name: value for name, value in wanted.items() if name in torch._inductor.list_options()}
+    return {name: value for name, value in wanted.items() if name in inductor_options()}
 
 
 def compile_blocks(model: nn.Module, key: object) -> None:
@@ -87,11 +60,9 @@ def compile_blocks(model: nn.Module, key: object) -> None:
     if _compiled_for != [key]:
         torch.compiler.reset()  # or earlier models would count towards the limit on graphs
         _compiled_for[:] = [key]
-    device = next(model.parameters()).device
-    _hoist_constants(model, device)
-    parts: list[nn.Module] = [module for module in model.modules() if isinstance(module, Block)] or [model]
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 2 * len(parts))
-    torch._dynamo.config.suppress_errors = True  # a broken toolchain costs a warning and speed, not the run
-    options = _options(device)
+    parts, dynamo = structure_of(model).prepare_compilation(), dynamo_config()
+    dynamo.recompile_limit = max(dynamo.recompile_limit, 2 * len(parts))
+    dynamo.suppress_errors = True  # a broken toolchain costs a warning and speed, not the run
+    options = _options(next(model.parameters()).device)
     for part in parts:
         part.compile(dynamic=False, options=options)

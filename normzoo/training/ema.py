@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from ..internals import foreach_lerp_
 from .sharding import local, split_like
 
 
@@ -19,7 +20,7 @@ class Ema:
         # Looked up each time: FSDP moves its shards, and a norm may assign its buffers anew.
         pairs = [(local(self.state[key]), local(value)) for key, value in self._model.state_dict().items()]
         averages, weights = zip(*(pair for pair in pairs if pair[0].is_floating_point()), strict=True)
-        torch._foreach_lerp_(list(averages), list(weights), 1 - decay)
+        foreach_lerp_(list(averages), list(weights), 1 - decay)
         for copy, value in pairs:
             if not copy.is_floating_point():
                 copy.copy_(value)

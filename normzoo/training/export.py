@@ -8,13 +8,12 @@ import shutil
 from pathlib import Path
 
 from safetensors import SafetensorError
-from timm.models._hub import save_for_hf
 from timm.utils import natural_key
 from torch import nn
 
 from ..data.batches import InputFormat
 from ..files import flush_to_disk
-from ..models.dit import DiT
+from ..internals import save_for_hf
 from ..terminal import say
 
 CLASS_MAP = "class_map.txt"
@@ -41,8 +40,6 @@ def export_model(model: nn.Module, inputs: InputFormat, classes: list[str], fold
         flush_to_disk(path)
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)
-    if not isinstance(model, DiT):
-        _tell_class_order(classes, folder / CLASS_MAP)
 
 
 def _drop_repeated_num_classes(path: Path) -> None:
@@ -65,10 +62,11 @@ def _timm_sorts_alike(classes: list[str]) -> bool:
         return False
 
 
-def _tell_class_order(classes: list[str], class_map: Path) -> None:
-    if _timm_sorts_alike(classes):
+def tell_class_order(classes: list[str], folder: Path, is_subset: bool) -> None:
+    """Gives the flag that timm's scripts need, if they would number the data's class folders in another way."""
+    if _timm_sorts_alike(classes) and not is_subset:
         return
-    flag = f"--class-map {shlex.quote(str(class_map))}"
+    flag = f"--class-map {shlex.quote(str(folder / CLASS_MAP))}"
     say(f"timm's scripts would number these classes in another order, and score the model wrongly. Give them {flag}")
     if changed := [name for name in classes if _as_line(name) != name]:
         say(f"Warning: a class map cannot hold the name {changed[0]!r}, so timm would leave that class out. Rename it.")

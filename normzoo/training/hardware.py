@@ -15,12 +15,14 @@ import torch
 from accelerate import Accelerator
 
 from ..errors import SettingError
+from ..internals import cpu_has_fast_bf16
+from ..version import __version__
 
 # Forward-pass FLOPs of a whole run above which compiling repays its minute or so.
 COMPILE_ABOVE_FLOPS = {"cpu": 1.5e13, "cuda": 3e15}
 _CPU_FP32_FACTOR = 4  # there the matrix products are most of a step, and compiling saves only a twentieth
 _MAX_WORKERS = 8
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's mallopt parameters
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # glibc's mallopt parameters
 
 
 def device_type() -> str:
@@ -84,7 +86,7 @@ def choose_precision(asked: str) -> str:
 
 
 def has_fast_bf16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return cpu_has_fast_bf16()
 
 
 def can_compile() -> bool:
@@ -100,18 +102,24 @@ def compiling_pays(forward_flops: float, precision: str) -> bool:
 def use_machine(threads: int) -> torch.device:
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
-    if device_type() == "cpu" and platform.libc_ver()[0] == "glibc":
-        # By default glibc unmaps each large tensor when it is freed, and every step faults the pages back in.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    keep_freed_memory(True)
     return torch.device(device_type())
 
 
+def keep_freed_memory(keep: bool) -> None:
+    """By default glibc unmaps each large tensor when it is freed, and every step on a CPU faults the pages back in."""
+    if device_type() == "cpu" and platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        # Its settings cannot be read. The second values are where its own tuning ends once it has seen large blocks.
+        mallopt(_M_MMAP_MAX, 0 if keep else 65536)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 64 << 20)
+
+
 @contextlib.contextmanager
-def tensor_float32() -> Iterator[None]:
+def tensor_float32(device: torch.device) -> Iterator[None]:
     """Lets CUDA's fp32 matrix products round their inputs to 10 bits, as its convolutions do by default."""
-    if device_type() != "cuda":
+    if device.type != "cuda":
         yield
         return
     previous = torch.get_float32_matmul_precision()
@@ -124,8 +132,6 @@ def tensor_float32() -> Iterator[None]:
 
 def environment(accelerator: Accelerator) -> dict[str, Any]:
     """Versions and hardware, for the summary."""
-    from .. import __version__
-
     name = platform.processor() or platform.machine()
     if accelerator.device.type == "cuda":
         name = torch.cuda.get_device_name(accelerator.device)

@@ -1,5 +1,6 @@
 """What the launcher asks for. Whatever Accelerate would apply behind the config's back, or drop, is refused."""
 
+import atexit
 import contextlib
 import datetime
 import os
@@ -8,10 +9,10 @@ from collections.abc import Iterator
 import psutil
 import torch.distributed as dist
 from accelerate import Accelerator, InitProcessGroupKwargs
-from accelerate.state import AcceleratorState
 
 from ..config.schema import Config, TrainConfig
 from ..errors import SettingError, UserError
+from ..internals import accelerate_state
 from . import hardware
 from .sharding import SHARDED_OPTIMIZERS
 
@@ -106,8 +107,14 @@ def _fsdp_hidden() -> Iterator[None]:
             os.environ[_FSDP] = value
 
 
+def _leave_process_group() -> None:
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
+
+
 def create_accelerator(config: TrainConfig) -> Accelerator:
-    AcceleratorState._reset_state(reset_partial_state=True)  # or an earlier run's precision would stick
+    for state in accelerate_state():  # or an earlier run's precision would stick
+        state.clear()
     launched, on_cpu = hardware.world_size(), hardware.device_type() == "cpu"
     group = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=RANK_TIMEOUT)
     try:
@@ -117,6 +124,8 @@ def create_accelerator(config: TrainConfig) -> Accelerator:
             accelerator = Accelerator(cpu=on_cpu, mixed_precision=precision, kwargs_handlers=handlers)
     except dist.DistError as error:
         raise UserError(f"{launched} processes were launched, but not all joined the run: {error}") from None
+    atexit.unregister(_leave_process_group)
+    atexit.register(_leave_process_group)  # not sooner: a process cannot join a second time
     if accelerator.num_processes != launched:
         raise UserError(f"{launched} process(es) were launched, but {accelerator.num_processes} joined the run.")
     hardware.use_machine(config.threads or hardware.choose_threads())

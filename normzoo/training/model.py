@@ -16,15 +16,13 @@ from ..config.schema import Config, ModelConfig
 from ..data.batches import EvalBatches, InputFormat
 from ..data.dataset import Data
 from ..data.sources import find_source
-from ..errors import UserError
+from ..errors import OptionError, UserError
 from ..models.catalog import MODELS
-from ..models.dit import DiT
-from ..models.names import suggest
 from ..models.options import parse_option
 from ..models.swap import SWAPPED_ARCHITECTURE, swap_arguments, swap_norms
-from ..stability.outcome import ENDED
-from .checkpoints import list_checkpoints
-from .run_folder import RunFolder
+from ..names import suggest
+from ..runs.checkpoints import list_checkpoints
+from ..runs.folder import RunFolder
 
 _SHIFT_IMAGES = 16
 _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
@@ -59,18 +57,18 @@ class ModelSource:
 
     @property
     def is_diffusion(self) -> bool:
-        return MODELS.get(self.architecture) is DiT
+        return self.is_zoo and MODELS[self.architecture].family.task == "diffusion"
 
 
 def explain_missing_model(run: RunFolder) -> str:
     """Returns why a run has no exported model, and what to do."""
     summary, train = run.read_summary(), ["normzoo", "train", "--config", str(run.config)]
-    if summary.get("status") == "diverged":
+    if summary.status == "diverged":
         return f"The run {run.path} diverged, so it has no model."
     resume = shlex.join([*train, "--out", str(run.path), "--resume"])
-    if summary.get("status") not in ENDED:
+    if not summary.has_ended:
         return f"The run {run.path} has not completed, so it has no model yet. To continue it: {resume}"
-    if summary["step"] in list_checkpoints(run.checkpoints):
+    if summary.step in list_checkpoints(run.checkpoints):
         return f"The run {run.path} has lost its model/. To export it again from the last checkpoint: {resume}"
     return (
         f"The run {run.path} has lost both its model/ and its last checkpoint. Its scores stand. "
@@ -103,7 +101,7 @@ def find_model(config: ModelConfig) -> ModelSource:
     if isinstance(config.pretrained, str):
         path = Path(config.pretrained)
         if not path.exists():
-            raise ValueError(f"pretrained is {path}, which does not exist")
+            raise OptionError(f"pretrained is {path}, which does not exist", "pretrained")
         if path.is_dir():
             name = f"local-dir:{model_folder(path)}"
         else:
@@ -113,14 +111,18 @@ def find_model(config: ModelConfig) -> ModelSource:
     if name is None:
         raise ValueError("model.name is required; `normzoo list models` shows the zoo's")
     if refused := [key for key in _LOADER_ARGUMENTS if key in config.arguments]:
-        raise ValueError(f"{refused[0]} is set by the trainer. To start from weights, use model.pretrained")
+        raise OptionError(
+            f"{refused[0]} is set by the trainer. To start from weights, use model.pretrained", refused[0]
+        )
     if parse_model_name(name)[0] is None and not timm.is_model(split_model_name_tag(name)[0]):
-        raise ValueError(f"the name {name!r} is no model's.{suggest(name, [*MODELS, *timm.list_models()])}")
+        raise OptionError(f"the name {name!r} is no model's.{suggest(name, [*MODELS, *timm.list_models()])}", "name")
 
     known = resolve_model_input_args(name, pretrained_cfg_overlay=config.arguments.get("pretrained_cfg_overlay"))
     architecture = known["base"] if known["model_name"] == SWAPPED_ARCHITECTURE else known["model_name"]
     if name != config.name and config.name and split_model_name_tag(config.name)[0] != architecture:
-        raise ValueError(f"pretrained holds a {architecture}, but name is {config.name}. Set model.name={architecture}")
+        raise OptionError(
+            f"pretrained holds a {architecture}, but name is {config.name}. Set model.name={architecture}", "pretrained"
+        )
     return ModelSource(
         name, architecture, known["pretrained_cfg"], known.get("pretrained_model_args", {}), weights_file
     )
@@ -131,7 +133,7 @@ def input_format(config: Config, source: ModelSource) -> InputFormat:
     data = find_source(config.data.name)[1]
     channels = config.model.arguments.get("in_chans", data.channels)
     if channels not in (1, 3) or isinstance(channels, bool):
-        raise ValueError(f"in_chans must be 1 (grey) or 3 (RGB) for image data, not {channels!r}")
+        raise OptionError(f"in_chans must be 1 (grey) or 3 (RGB) for image data, not {channels!r}", "in_chans")
     mean, std = data.mean, data.std
     if source.is_diffusion:
         mean, std = (0.5,), (0.5,)
@@ -154,7 +156,9 @@ def create_model(
     arguments: dict[str, Any] = config.arguments | {"in_chans": inputs.channels}
     swap = None if source.is_zoo else _take_swap(arguments)
     if arguments.setdefault("num_classes", num_classes) != num_classes:
-        raise ValueError(f"num_classes is {arguments['num_classes']}, but the data has {num_classes} classes")
+        raise OptionError(
+            f"num_classes is {arguments['num_classes']}, but the data has {num_classes} classes", "num_classes"
+        )
     if source.is_zoo or source.pretrained_cfg.get("fixed_input_size"):
         arguments["img_size"] = inputs.size
     if source.weights_file:
@@ -171,13 +175,17 @@ def _take_swap(arguments: dict[str, Any]) -> dict[str, Any] | None:
     only = arguments.pop("swap", None)
     if "norm" not in arguments:
         if only is not None:
-            raise ValueError("swap chooses which norms model.norm replaces, and that is not set")
+            raise OptionError("swap chooses which norms model.norm replaces, and that is not set", "swap")
         return None
     eps, groups = (parse_option(name, arguments.pop(name, "auto")) for name in ("norm_eps", "norm_groups"))
     if only is not None:
         only = [str(item).strip() for item in (only if isinstance(only, list) else str(only).split(","))]
     return swap_arguments(
-        arguments.pop("norm"), None if eps == "auto" else eps, None if groups == "auto" else groups, only
+        arguments.pop("norm"),
+        None if eps == "auto" else eps,
+        None if groups == "auto" else groups,
+        only,
+        arguments.pop("norm_args", None),
     )
 
 
@@ -195,7 +203,7 @@ def create_trainable_model(
         if not config.model.pretrained and not isinstance(error, ValueError):
             raise
         # Loading fails in many ways: the hub, the file's format, the stamp.
-        raise UserError(f"Cannot build {source.name}: {error}") from None
+        raise UserError(f"Cannot build {source.name}: {error}") from error
     saved_classes = source.pretrained_cfg.get("label_names")
     if config.model.pretrained and saved_classes and len(saved_classes) == len(classes) and saved_classes != classes:
         model.reset_classifier(len(classes))  # timm keeps a head of the right size, whatever its classes

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -18,33 +18,20 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..config.schema import OptimConfig
-from ..models.discovery import find_gains
-from ..models.names import RefusedCombinationError, suggest
-
-# Muon orthogonalises hidden matrices only; these go to its AdamW fallback.
-_NOT_HIDDEN = (
-    *("head.*", "fc.*", "classifier.*", "patch_embed.*", "stem.*"),
-    *("*.dw.weight", "*.proj_l.weight", "*.proj_w.weight"),
-)
+from ..errors import OptionError, RefusedCombinationError
+from ..models.structure import WEIGHT_ROLES, structure_of
+from ..names import suggest
 
 
-def create_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
-    """Raises ValueError for an option that this optimiser would ignore."""
-    return _create(model, config, exempt=set(find_gains(model)))
-
-
-def adopt_saved_groups(optimizer: Optimizer, saved: dict[str, Any], model: nn.Module, config: OptimConfig) -> None:
-    """Regroups the parameters if the saved state is of a run that decays gains with several axes, as 0.1.0 does."""
-    if [len(group["params"]) for group in saved["param_groups"]] != [len(g["params"]) for g in optimizer.param_groups]:
-        optimizer.param_groups[:] = _create(model, config, exempt=set()).param_groups
-
-
-def _parameter_groups(model: nn.Module, config: OptimConfig, exempt: set[str]) -> list[dict[str, Any]]:
+def parameter_groups(
+    model: nn.Module, config: OptimConfig, not_decayed: Collection[str], not_for_muon: Collection[str]
+) -> list[dict[str, Any]]:
+    """Returns timm's groups. It neither decays nor orthogonalises vectors, so those need not be listed."""
     is_muon = "muon" in config.name
     options: dict[str, Any] = {
         "weight_decay": config.weight_decay,
-        "no_weight_decay_list": {*getattr(model, "no_weight_decay", set)(), *exempt},
-        "fallback_list": _NOT_HIDDEN if is_muon else (),
+        "no_weight_decay_list": not_decayed,
+        "fallback_list": not_for_muon if is_muon else (),
         "fallback_no_weight_decay": is_muon,
     }
     if config.layer_decay is None:
@@ -52,17 +39,34 @@ def _parameter_groups(model: nn.Module, config: OptimConfig, exempt: set[str]) -
     return param_groups_layer_decay(model, layer_decay=config.layer_decay, **options)
 
 
-def _create(model: nn.Module, config: OptimConfig, exempt: set[str]) -> Optimizer:
+def group_names(optimizer: Optimizer, model: nn.Module) -> list[list[str]]:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    return [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def regroup(optimizer: Optimizer, model: nn.Module, names: list[list[str]]) -> None:
+    """Groups the parameters as a saved state has them. Loading that state then brings each group's settings."""
+    parameters, first = dict(model.named_parameters()), optimizer.param_groups[0]
+    optimizer.param_groups[:] = [first | {"params": [parameters[name] for name in group]} for group in names]
+
+
+def create_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
+    """Decays the weights, and leaves all but the hidden matrices to Muon's fallback. Refuses an ignored option."""
+    structure = structure_of(model)
+    shaped = [name for name, parameter in model.named_parameters() if parameter.ndim > 1]
+    not_decayed = [name for name in shaped if structure.roles[name] not in WEIGHT_ROLES]
+    groups = parameter_groups(model, config, not_decayed, set(shaped) - structure.hidden_matrices)
     arguments = _arguments(config)
     parameter = next(model.parameters())
     if config.name in ("adam", "adamw") and parameter.device.type in ("cpu", "cuda"):
         arguments["fused"] = True
-    optimizer = create_optimizer_v2(_parameter_groups(model, config, exempt), config.name, lr=config.lr, **arguments)
+    optimizer = create_optimizer_v2(groups, config.name, lr=config.lr, **arguments)
     if config.independent_decay:
         if not config.lr or not _decays_apart_from_gradient(config):
             raise RefusedCombinationError(
-                f"independent_decay needs a rate above 0 and an optimiser that multiplies its weights by "
-                f"1 − rate × decay, as adamw, radamw, sgdw and muon do; {config.name} at {config.lr:g} does not"
+                f"independent_decay needs a learning rate above 0 and an optimiser that multiplies its weights by "
+                f"1 − lr × decay, as adamw, radamw, sgdw and muon do; {config.name} at {config.lr:g} does not",
+                "independent_decay",
             )
         for group in optimizer.param_groups:
             group["weight_decay"] /= config.lr
@@ -88,22 +92,23 @@ def orthogonalizing_in_fp32() -> Iterator[None]:
 def _arguments(config: OptimConfig) -> dict[str, Any]:
     names: Any = list_optimizers()
     if config.name not in names:
-        raise ValueError(
+        raise OptionError(
             f"the name {config.name!r} is no optimiser's.{suggest(config.name, names)} "
-            "`normzoo list optimizers` shows them all"
+            "`normzoo list optimizers` shows them all",
+            "name",
         )
     info = get_optimizer_info(config.name)
     if info.second_order:
-        raise ValueError(f"the name {config.name} is a second-order optimiser's, and the trainer keeps no graph for it")
+        raise OptionError(f"{config.name} is a second-order optimiser, and the trainer keeps no graph for it", "name")
     arguments: dict[str, Any] = {}
     for name, is_taken in (("betas", info.has_betas), ("eps", info.has_eps), ("momentum", info.has_momentum)):
         if getattr(config, name) is not None:
             if not is_taken:
-                raise RefusedCombinationError(f"{name} has no effect: {config.name} does not take it")
+                raise RefusedCombinationError(f"{name} has no effect: {config.name} does not take it", name)
             arguments[name] = getattr(config, name)
     if config.betas is not None:
         if len(config.betas) != info.num_betas:
-            raise RefusedCombinationError(f"betas must hold {info.num_betas} numbers for {config.name}")
+            raise RefusedCombinationError(f"betas must hold {info.num_betas} numbers for {config.name}", "betas")
         arguments["betas"] = tuple(config.betas)
     return arguments
 

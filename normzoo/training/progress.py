@@ -1,5 +1,6 @@
 """A run's loss, speed and time left."""
 
+import time
 from collections import deque
 
 from ..terminal import StatusLine, duration, say
@@ -16,6 +17,8 @@ class TrainingProgress:
         self._durations: deque[float] = deque(maxlen=_WINDOW)
         self._timed_updates = 0
         self._timed_seconds = 0.0
+        self._is_timed = False
+        self._started: float | None = None
         self.line = StatusLine(total_steps)
 
     @property
@@ -23,10 +26,14 @@ class TrainingProgress:
         """Warming up, compiling and validation are not counted."""
         return self._timed_updates * self.batch_size / self._timed_seconds if self._timed_seconds else None
 
-    def advance(self, step: int, loss: float, seconds: float | None) -> None:
-        """`seconds` is None for an update that warmed up or compiled, which says nothing of the speed."""
+    def start_step(self, is_typical: bool) -> None:
+        """The first update warms up, and another may compile. Neither says anything of the speed."""
+        self._is_timed, self._started = is_typical and self._started is not None, time.perf_counter()
+
+    def end_step(self, step: int, loss: float) -> None:
         text, left = f"step {step}/{self.total_steps}  loss {loss:.4f}", 0.0
-        if seconds is not None:
+        if self._is_timed and self._started is not None:
+            seconds = time.perf_counter() - self._started
             self._timed_updates += 1
             self._timed_seconds += seconds
             self._durations.append(seconds)

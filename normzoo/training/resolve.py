@@ -12,30 +12,28 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from .. import __version__
 from ..config.loading import Origins, import_user_code, zoo_arguments
+from ..config.plugins import find_plugins, hash_plugins
+from ..config.schedule import SCHEDULES, Schedule, create_schedule
 from ..config.schema import WARMUP_KEYS, AugmentConfig, Config, DiffusionConfig
 from ..config.user_code import UserCode
 from ..data.batches import InputFormat
 from ..data.class_lists import NAMED_LISTS, read_class_list
 from ..data.dataset import check_folder_keys
 from ..data.sources import find_source
-from ..errors import UserError
+from ..errors import OptionError, RefusedCombinationError, UserError
 from ..files import cache_folder, user_path
-from ..models.base import ZooModel
 from ..models.catalog import MODELS
-from ..models.convnext import ConvNeXt
 from ..models.design import Design
 from ..models.discovery import batch_norms
-from ..models.names import RefusedCombinationError
-from ..models.vit import VisionTransformer
+from ..models.structure import structure_of
 from ..stability.sharpness import NO_SYNCHRONIZED_SHARPNESS
 from ..tasks.sampling import check_guidance, choose_sampler
+from ..version import __version__
 from . import hardware
 from .launcher import check_launcher
 from .model import ModelSource, create_model, find_model, input_format
 from .optimizer import create_optimizer
-from .schedule import Schedule, create_schedule
 
 _PLACEHOLDER_CLASSES = 10
 _WARMUP_FIELDS = [key.removeprefix("optim.") for key in WARMUP_KEYS]
@@ -66,8 +64,9 @@ class Plan:
     code: UserCode
     built: Built = Built(None, {})  # noqa: RUF009
 
-    def meta_model(self) -> Any:
-        with _blaming("model", self.origins), torch.device("meta"):
+    def meta_model(self, device: str = "meta") -> Any:
+        """Returns the model without its pretrained weights, and by default without any."""
+        with _blaming("model", self.origins), torch.device(device):
             num_classes = self.config.model.arguments.get("num_classes", _PLACEHOLDER_CLASSES)
             model: Any = create_model(self.config.model, self.source, self.inputs, num_classes, load_weights=False)
             if self.config.train.grad_checkpointing:
@@ -77,7 +76,7 @@ class Plan:
     @functools.cached_property
     def flops_per_image(self) -> int:
         """Of a forward pass; 0 if they cannot be counted."""
-        return _count_flops(self.meta_model(), self.inputs, self.origins)
+        return _count_flops(self.meta_model(), self.inputs)
 
     def inputs_record(self, data_record: dict[str, Any]) -> dict[str, Any]:
         """As `data.json` holds it."""
@@ -86,7 +85,9 @@ class Plan:
 
     def schedule(self, train_images: int) -> Schedule:
         with self.origins.naming():
-            return create_schedule(self.config, train_images)
+            schedule = create_schedule(self.config, train_images)
+            schedule.check()
+        return schedule
 
     def for_data(self, train_images: int) -> "Plan":
         """Settles what depends on the size of the training set."""
@@ -101,8 +102,8 @@ class Plan:
         """In fp32 on a CPU, torch's own kernels for a LayerNorm ViT or ConvNeXt are as quick, and need less memory."""
         if not self.source.is_zoo:
             return False
-        is_plain = MODELS[self.source.architecture] in (VisionTransformer, ConvNeXt)
-        is_plain = is_plain and self.config.model.arguments["norm"].startswith("layernorm")
+        has_quick_kernels = MODELS[self.source.architecture].family.has_quick_kernels
+        is_plain = has_quick_kernels and self.config.model.arguments["norm"].startswith("layernorm")
         return not (is_plain and (hardware.device_type(), self.config.train.precision) == ("cpu", "fp32"))
 
     def expected_train_images(self) -> int | None:
@@ -132,7 +133,7 @@ def _blaming(section: str, origins: Origins) -> Iterator[None]:
         ImportError,
         OverflowError,
     ) as error:
-        raise origins.section_error(section, str(error) or f"{section}: {type(error).__name__}") from error
+        raise origins.section_error(section, error) from error
 
 
 def is_refusal(error: UserError) -> bool:
@@ -149,7 +150,10 @@ def resolve(config: Config, origins: Origins, checked: dict[str, Built] | None =
         source = find_model(config.model)
     config = _resolve_task(_resolve_model(config, source, origins), source, origins)
     config = _resolve_augment(config, origins)
-    config = config.updated("optim", name=config.optim.name.lower())
+    with _blaming("optim", origins):
+        config = config.updated(
+            "optim", name=config.optim.name.lower(), schedule=SCHEDULES.resolve(config.optim.schedule)
+        )
     with origins.naming():
         config = config.updated(
             "train",
@@ -158,7 +162,7 @@ def resolve(config: Config, origins: Origins, checked: dict[str, Built] | None =
         )
         check_launcher(config)
         if config.train.steps and not config.optim.warmup_epochs:  # the data's size does not matter
-            create_schedule(config, config.train.batch_size)
+            create_schedule(config, config.train.batch_size).check()
     if config.train.compile and not hardware.can_compile():
         raise origins.error("train.compile", "compiling needs a CPU or CUDA device and a C++ compiler (g++, or $CXX)")
 
@@ -175,7 +179,11 @@ def resolve(config: Config, origins: Origins, checked: dict[str, Built] | None =
         checked[key] = _check_on_meta_device(plan)
     design = checked[key].design
     main_options = {name: getattr(design, name) for name in ("norm", "placement", "gate")} if design else {}
-    return replace(plan, config=config.updated("model", **main_options), built=checked[key])
+    config = config.updated("model", **main_options)
+    names = [*config.flat().values(), *checked[key].settled.values(), *(design.slot_norms if design else ())]
+    names += [swap["norm"] for swap in source.saved_arguments.get("norm_swaps", ())]
+    code = replace(code, plugins=hash_plugins(find_plugins(code), names))
+    return replace(plan, config=config, code=code, built=checked[key])
 
 
 def _check_on_meta_device(plan: Plan) -> Built:
@@ -191,27 +199,31 @@ def _check_on_meta_device(plan: Plan) -> Built:
     with _blaming("optim", plan.origins):
         defaults = create_optimizer(model, plan.config.optim).defaults
     settled = {f"optim.{name}": defaults.get(name) for name in ("betas", "eps", "momentum")}
-    if not isinstance(model, ZooModel):
-        _count_flops(model, plan.inputs, plan.origins)  # only a forward pass shows whether the images fit
+    if (design := structure_of(model).design) is None:
+        if not _count_flops(model, plan.inputs):
+            _check_images_fit(plan)
         return Built(None, settled)
-    design = model.design
-    options = asdict(design) | design.function_options()
+    options = model.arguments | asdict(design) | design.function_options() | {"norm_args": None}
     options["after_norm_init"] = 1.0 if design.after_norm_init is None else design.after_norm_init
+    options |= {f"norm_args.{name}": value for name, value in design.norm_args_with_defaults().items()}
     return Built(design, settled | {f"model.{name}": value for name, value in options.items()})
 
 
 def _resolve_data(config: Config) -> Config:
     data = config.data
-    name, kind = find_source(data.name)
+    try:
+        name, kind = find_source(data.name)
+    except OptionError as error:
+        raise OptionError(str(error), "name") from None
     if data.root is None and name in ("folder", "parquet", "webdataset") and not os.environ.get("NORMZOO_DATA"):
-        raise ValueError(f"the name {name} needs data.root, the place of the files")
+        raise OptionError(f"the name {name} needs data.root, the place of the files", "name")
     check_folder_keys(data)
     if data.class_seed is not None and not isinstance(data.classes, int):
-        raise ValueError("class_seed has no effect unless data.classes is a count")
+        raise OptionError("class_seed has no effect unless data.classes is a count", "class_seed")
     if data.mirror and not kind.downloads_archive:
-        raise ValueError(f"mirror has no effect: {name} is not downloaded as an archive")
+        raise OptionError(f"mirror has no effect: {name} is not downloaded as an archive", "mirror")
     if data.holdout and data.holdout > 1 and data.holdout % 1:
-        raise ValueError("holdout must be a share below 1 or a whole number of images")
+        raise OptionError("holdout must be a share below 1 or a whole number of images", "holdout")
     classes = data.classes
     if isinstance(classes, str) and classes not in NAMED_LISTS:
         classes = read_class_list(classes)  # stored, so that the run does not depend on the file
@@ -276,15 +288,23 @@ def _resolve_task(config: Config, source: ModelSource, origins: Origins) -> Conf
     return config
 
 
-def _count_flops(model: Any, inputs: InputFormat, origins: Origins) -> int:
+def _count_flops(model: Any, inputs: InputFormat) -> int:
     images = torch.empty(2, inputs.channels, inputs.size, inputs.size, device="meta")
     try:
         with FlopCounterMode(display=False) as counter:
             model.requires_grad_(False).eval()(images)
-    except Exception as error:
-        if type(error) in (RuntimeError, AssertionError) and "meta" not in str(error).lower():
-            raise origins.error(
-                "model.img_size", f"the model cannot take {inputs.size}-pixel images: {error}"
-            ) from None
+    except Exception:
         return 0  # not every model or user's norm runs on the meta device
     return counter.get_total_flops() // len(images)
+
+
+@torch.no_grad()
+def _check_images_fit(plan: Plan) -> None:
+    """Runs a real model, for one that has failed on the meta device and so may not take images of this size."""
+    size = plan.inputs.size
+    with torch.random.fork_rng(devices=[]):
+        model = plan.meta_model("cpu").eval()
+        try:
+            model(torch.zeros(1, plan.inputs.channels, size, size))
+        except (RuntimeError, AssertionError) as error:
+            raise plan.origins.error("model.img_size", f"the model cannot take {size}-pixel images: {error}") from error

@@ -1,23 +1,24 @@
 """A run folder, opened to evaluate or sample its model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import timm
 
 from ..config.layers import parse_overrides
 from ..config.loading import Origins, import_user_code
+from ..config.plugins import find_plugins, hash_plugins
 from ..config.schema import Config
 from ..data.batches import InputFormat
 from ..errors import UserError
 from ..files import user_path
+from ..runs.checkpoints import list_checkpoints, read_checkpoint
+from ..runs.folder import RunFolder
 from ..tasks.sampling import check_guidance
 from ..terminal import say
 from . import hardware
-from .checkpoints import list_checkpoints, read_checkpoint
 from .model import create_model, explain_missing_model, find_model, input_format, model_folder
-from .run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,17 @@ class SavedRun:
     config: Config
     inputs: InputFormat
     classes: list[str]
-    model: Any  # in evaluation mode, on this machine's device
+    model: Any  # in evaluation mode
     step: int
+    threads: int | None  # if an override asks for a number
+
+    def on_this_machine(self) -> "SavedRun":
+        """Sets the threads, and moves the model from the CPU to the best device."""
+        return replace(self, model=self.model.to(hardware.use_machine(self.threads or hardware.choose_threads())))
 
 
-def open_run(path: str, step: int | None, overrides: Sequence[str], allowed: tuple[str, ...]) -> SavedRun:
-    """With the exported model, or the checkpoint at `step`. `allowed` are the prefixes of keys to override."""
+def open_run(path: str, step: int | None, overrides: Sequence[str] = (), allowed: tuple[str, ...] = ()) -> SavedRun:
+    """Opens it with its exported model, or its checkpoint at `step`. `allowed` are the prefixes of keys to override."""
     given = parse_overrides(overrides)
     if refused := [key for key in given if not key.startswith(allowed)]:
         raise UserError(f"{refused[0]} has no effect here. These can be overridden: {', '.join(allowed)}.")
@@ -41,23 +47,23 @@ def open_run(path: str, step: int | None, overrides: Sequence[str], allowed: tup
     )
     config = folder.stored_config(overrides)
     code, recorded = import_user_code(config.imports, Origins(str(folder.config), {})), folder.read_json(folder.data)
+    registered = hash_plugins(find_plugins(code), [key.partition("/")[2] for key in recorded.get("plugins", {})])
+    code = replace(code, plugins={key: registered.get(key, then) for key, then in recorded.get("plugins", {}).items()})
     if "code_fingerprint" not in recorded and code.modules:
         say("Warning: this run kept no copy of its imported code. If that has changed since, so has the model.")
     elif recorded.get("code_fingerprint") != code.fingerprint:
-        say(f"Warning: the imported code is not the run's: {folder.code} or an installed package has changed.")
+        say(f"Warning: the code is not the run's: a plug-in, an installed package or {folder.code} has changed.")
     check_guidance(config)
     classes = recorded["classes"]
-    device = hardware.use_machine(
-        (config.train.threads if "train.threads" in given else 0) or hardware.choose_threads()
-    )
+    threads = config.train.threads if "train.threads" in given else None
 
     checkpoints = list_checkpoints(folder.checkpoints)
     steps = ", ".join(map(str, checkpoints)) or "none"
     if step is None and not folder.has_model:
         summary = folder.read_summary()
-        if summary.get("status") not in ("completed", "collapsed") or summary["step"] not in checkpoints:
+        if summary.status not in ("completed", "collapsed") or summary.step not in checkpoints:
             raise UserError(f"{explain_missing_model(folder)}\nOr choose a checkpoint with --step; it has: {steps}.")
-        step = summary["step"]
+        step = summary.step
         say("The run has lost its model/, so this is its last checkpoint, which has the same weights.")
     if step is not None and step not in checkpoints:
         raise UserError(f"{folder.path} has no checkpoint at step {step}; it has: {steps}.")
@@ -72,10 +78,10 @@ def open_run(path: str, step: int | None, overrides: Sequence[str], allowed: tup
             inputs = input_format(config, source)
             model = create_model(config.model, source, inputs, len(classes), load_weights=False)
     except Exception as error:  # timm, json and safetensors each have their own
-        raise UserError(f"Cannot load the model of {folder.path}: {error}") from None
+        raise UserError(f"Cannot load the model of {folder.path}: {error}") from error
     if step is None:
-        step = folder.read_json(folder.summary)["step"]
+        step = folder.read_summary().step or 0
     else:
-        state = read_checkpoint(checkpoints[step])
-        model.load_state_dict(state["model_ema"] or state["model"])
-    return SavedRun(folder, config, inputs, classes, model.to(device).eval(), step)
+        checkpoint = read_checkpoint(checkpoints[step])
+        model.load_state_dict(checkpoint.model_ema or checkpoint.model)
+    return SavedRun(folder, config, inputs, classes, model.eval(), step, threads)

@@ -9,18 +9,18 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
-from ..stability.probes import find_blocks
+from ..internals import tree_map_only
+from ..models.structure import Structure
 
 SHARDED_OPTIMIZERS = ("adamw", "adam", "radam", "radamw", "sgd", "lamb")  # those tested against unsharded updates
 
 
-def shard(model: nn.Module, device: torch.device, reshard_after_forward: bool) -> None:
+def shard(structure: Structure, device: torch.device, reshard_after_forward: bool) -> None:
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    for block in find_blocks(model).values():
+    for block in structure.blocks.values():
         fully_shard(block, mesh=mesh, reshard_after_forward=reshard_after_forward)
-    fully_shard(model, mesh=mesh, reshard_after_forward=True)
+    fully_shard(structure.model, mesh=mesh, reshard_after_forward=True)
 
 
 def gathered(tree: Any) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 from studies import FOLDER, STUDIES
 from trial_files import as_row, read_rows, write_rows
 
-from normzoo.sweeps.results import read_results
+from normzoo.runs.results import read_results
 
 
 def main() -> None:

@@ -13,11 +13,11 @@ from reliability import read_cases
 from studies import CONVNEXT, DEEPER, DEPTH_12, DIT, NORMS, QK_NORM, WARMUP, group, member
 from trial_files import read_arms
 
+from normzoo.reports.analysis import ArmAnalysis, Point
 from normzoo.reports.drawing import add_legend, create_panels, label_axes, styles
-from normzoo.reports.figures import PROBES
 from normzoo.reports.sweep_figures import draw_curve, medians_by_depth
-from normzoo.stability.monitor import by_block
-from normzoo.sweeps.analysis import ArmAnalysis, Point
+from normzoo.runs.records import by_block
+from normzoo.stability.probes import probe_title
 
 Arms = Mapping[str, ArmAnalysis]
 _WIDEST_STEP = 4.1  # between two rates that a line joins
@@ -52,7 +52,7 @@ def _by_depth(axes: Axes, arms: list[tuple[ArmAnalysis, dict[str, Any]]], probe:
     for arm, style in arms:
         if arm.best:
             axes.plot(medians_by_depth(arm.best, probe), marker="o", markersize=3, **style)
-    label_axes(axes, "block, at the arm's best rate", PROBES[probe])
+    label_axes(axes, "block, at the arm's best rate", probe_title(probe))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 

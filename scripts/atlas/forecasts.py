@@ -13,7 +13,7 @@ from studies import FORECASTS, STUDIES, Study
 from trial_files import Row, read_rows, write_rows
 
 from normzoo.cli import main as normzoo
-from normzoo.sweeps.sweep_file import read_sweep_file
+from normzoo.experiments.sweeps.sweep_file import read_sweep_file
 
 
 def forecast(study: Study, arm: str) -> Row:

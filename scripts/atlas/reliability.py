@@ -7,7 +7,7 @@ from scipy.stats import spearmanr
 from studies import FORECASTS, STUDIES
 from trial_files import read_arms, read_rows
 
-from normzoo.stability import forecast, lr_range
+from normzoo.experiments import forecast, lr_range
 
 
 class Case(NamedTuple):
@@ -40,7 +40,7 @@ def read_cases(part: str) -> list[Case]:
         arm = arms[row["sweep"]][name]
         rates = float(row["forecast"] or forecast.LOWEST_RATE), float(row["breaks_at"] or lr_range.HIGHEST_RATE)
         if (found := arm.whole.largest_stable_lr) and (not arm.whole.is_stable_throughout or found > 2 * rates[0]):
-            cost = float(row["seconds"]) / sum(result.summary["seconds"] for result in arm.results)
+            cost = float(row["seconds"]) / sum(result.summary.seconds or 0 for result in arm.results)
             cases.append(Case(row["sweep"], name, found, *rates, cost))
     return cases
 

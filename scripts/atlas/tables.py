@@ -7,8 +7,8 @@ from reliability import read_cases, score
 from studies import STUDIES, Study
 from trial_files import read_arms
 
+from normzoo.reports.analysis import Point, verdict
 from normzoo.reports.sweep_tables import Table, format_interval, format_percent, format_stable_rate
-from normzoo.sweeps.analysis import Point, verdict
 
 
 def _difference(point: Point, baseline: Point) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 
 from studies import Study
 
-from normzoo.stability.monitor import by_block
-from normzoo.sweeps.analysis import ArmAnalysis
-from normzoo.sweeps.results import Arm, Result
-from normzoo.sweeps.trials import TrialRecord
+from normzoo.reports.analysis import ArmAnalysis
+from normzoo.runs.records import Summary, by_block
+from normzoo.runs.results import Arm, Result
+from normzoo.runs.trials import TrialRecord
 
 Row = dict[str, Any]
 
@@ -39,12 +39,12 @@ def as_row(study: Study, result: Result) -> Row:
         "seed": result.seed,
         "warmup_steps": result.warmup_steps,
         "status": result.status,
-        "beats_prior": int(bool(summary.get("beats_prior"))),
-        "step": summary["step"],
+        "beats_prior": int(bool(summary.beats_prior)),
+        "step": summary.step,
         "loss": f"{result.loss:.6g}",
         "loss_init": f"{result.loss_init:.6g}",
-        "top1": summary.get("val/top1") and f"{summary['val/top1']:.4g}",
-        "seconds": summary["seconds"],
+        "top1": summary.metrics.get("val/top1") and f"{summary.metrics['val/top1']:.4g}",
+        "seconds": summary.seconds,
     } | {
         probe: " ".join(f"{value:.3g}" for _, value in sorted(by_block(result.last_probes, probe).items()))
         for probe in study.probes
@@ -61,7 +61,7 @@ def _as_result(study: Study, row: Row) -> Result:
         for probe in study.probes
         for block, text in enumerate(row[probe].split())
     }
-    return Result(row["arm"], record, row["status"], summary, {}, int(row["warmup_steps"]), probes)
+    return Result(row["arm"], record, row["status"], Summary.from_json(summary), {}, int(row["warmup_steps"]), probes)
 
 
 def read_arms(study: Study) -> dict[str, ArmAnalysis]:

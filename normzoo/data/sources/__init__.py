@@ -8,7 +8,7 @@ from pathlib import Path
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from ...config.schema import DataConfig
-from ...models.names import choose
+from ...names import choose
 from ..images import Source
 from . import folders
 from .cifar import CIFAR10, CIFAR100

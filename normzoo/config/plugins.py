@@ -1,0 +1,112 @@
+"""Hashes and copies of the plug-ins that a notebook or script has registered, not a config's `imports`."""
+
+import functools
+import hashlib
+import sys
+import types
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import UserError
+from ..names import REGISTRIES, plugin_of
+from .user_code import UserCode, is_library, loaded_registrations
+
+Plugins = dict[str, Any]  # a registry's entry, by "kind/name"
+
+
+def find_plugins(code: UserCode) -> Plugins:
+    """Returns every registered plug-in that no config's `imports` would register again."""
+    imported = loaded_registrations()
+    return {
+        f"{kind}/{name}": entry
+        for kind, registry in REGISTRIES.items()
+        for name, entry in registry.added().items()
+        if (kind, name) not in imported and _module_of(plugin_of(entry)).partition(".")[0] not in code.installed
+    }
+
+
+def hash_plugins(plugins: Plugins, names: Collection[object]) -> dict[str, str]:
+    """Returns, for those with one of the `names`, a hash of their bytecode and of the constants that it reads."""
+    return {
+        key: hashlib.sha256(" ".join(_describe([plugin_of(entry), *_options(entry)], set())).encode()).hexdigest()[:16]
+        for key, entry in plugins.items()
+        if key.partition("/")[2] in names and not key.startswith("probe/")
+    }
+
+
+def pack_plugins(plugins: Plugins, needed: Collection[str]) -> bytes:
+    """Returns the plug-ins that are `needed`, and all probes, in a form that another process can unpack."""
+    import cloudpickle
+
+    chosen = {key: entry for key, entry in plugins.items() if key in needed or key.startswith("probe/")}
+    for key, entry in chosen.items():
+        try:
+            cloudpickle.dumps(entry)
+        except Exception as error:  # whatever it refers to may raise anything
+            raise UserError(
+                f"The {key.replace('/', ' ')} cannot be sent to the sweep's workers: {error}. "
+                "Save it in a .py file, and name that in the config's imports."
+            ) from None
+    return cloudpickle.dumps(chosen)
+
+
+def unpack_plugins(packed: bytes) -> None:
+    import cloudpickle
+
+    for key, entry in cloudpickle.loads(packed).items():
+        kind, _, name = key.partition("/")
+        REGISTRIES[kind].discard(name)  # unpickling may have imported the module that registers it
+        REGISTRIES[kind].add(name, entry)
+
+
+def _module_of(value: Any) -> str:
+    return getattr(value, "__module__", None) or ""
+
+
+def _options(entry: Any) -> list[Any]:
+    return [] if plugin_of(entry) is entry else list(vars(entry).values())
+
+
+def _describe(value: Any, seen: set[int]) -> Iterator[str]:
+    """Yields words that change when the value's behaviour does. A library's code is known by its name alone."""
+    if value is None or isinstance(value, str | bytes | int | float | complex):
+        yield repr(value)
+    elif isinstance(value, frozenset):
+        yield from sorted(map(repr, value))
+    elif isinstance(value, Tensor):
+        yield repr(value.tolist())
+    elif isinstance(value, type | types.FunctionType) and is_library(_module_of(value).partition(".")[0]):
+        yield value.__qualname__
+    elif id(value) not in seen:
+        yield type(value).__name__
+        for part in _parts(value):
+            yield from _describe(part, seen | {id(value)})
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, types.FunctionType):
+        names = sorted(_names(value.__code__))
+        modules = [used for name in names if isinstance(used := value.__globals__.get(name), types.ModuleType)]
+        spaces = [value.__globals__, *(vars(m) for m in modules if not is_library(m.__name__.partition(".")[0]))]
+        read = [space[name] for space in spaces for name in names if name in space]
+        read += [cell.cell_contents for cell in value.__closure__ or ()]
+        # A list that it reads is more often a log, which grows as it runs, than a setting.
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *(v for v in read if not isinstance(v, list))]
+    if isinstance(value, types.CodeType):
+        return [value.co_code, value.co_names, value.co_consts]
+    if isinstance(value, type):
+        own = {name: item for name, item in vars(value).items() if callable(item) or not name.startswith("__")}
+        return [value.__bases__, own]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, staticmethod | classmethod | property):
+        return [getattr(value, "__func__", None) or getattr(value, "fget", None)]
+    if isinstance(value, Mapping) and value is not sys.modules:
+        return [part for item in value.items() for part in item]
+    return list(value) if isinstance(value, list | tuple) else []
+
+
+def _names(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))

@@ -1,0 +1,120 @@
+"""Every use of a private API of torch, timm, accelerate or wandb. After an upgrade of one of them, look here first."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.models._features import feature_take_indices
+from timm.models._hub import save_for_hf
+from timm.models._input import update_model_args, update_model_input_size
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
+from torch.nn.modules.conv import _ConvNd as AnyConv
+from torch.nn.modules.instancenorm import _InstanceNorm as AnyInstanceNorm
+from torch.utils._pytree import tree_map_only
+
+__all__ = [
+    "AnyBatchNorm",
+    "AnyConv",
+    "AnyInstanceNorm",
+    "feature_take_indices",
+    "save_for_hf",
+    "tree_map_only",
+    "update_model_args",
+    "update_model_input_size",
+]
+
+traceable_assert = torch._assert
+foreach_lerp_ = torch._foreach_lerp_
+
+
+def all_children(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """Returns the children by name. Unlike `named_children`, it lists one that stands under two names twice."""
+    return module._modules
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Returns whether the module has a hook of its own, or a `forward` that was replaced on the instance."""
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return any(len(registered) > 0 for registered in hooks) or "forward" in module.__dict__
+
+
+def saved_model_args(model: nn.Module) -> dict[str, Any]:
+    """Returns the arguments that timm would write into the model's `config.json`."""
+    return getattr(model, "_model_args", {})
+
+
+def full_tensor(tensor: Any) -> Tensor:
+    """Returns an FSDP2 shard gathered from every rank, and any other tensor as it is. Every rank must call it."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+@contextlib.contextmanager
+def scratch_buffers(model: nn.Module) -> Iterator[None]:
+    """Has the model work on copies of its buffers, which are then thrown away."""
+    saved = [(module, dict(module._buffers)) for module in model.modules() if module._buffers]
+    for module, buffers in saved:
+        module._buffers.update({name: buffer.clone() for name, buffer in buffers.items() if buffer is not None})
+    try:
+        yield
+    finally:
+        for module, buffers in saved:
+            module._buffers.update(buffers)
+
+
+def fused_attention_arguments(arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Returns what `multi_head_attention_forward` hands the fused kernel, which a function mode cannot see."""
+    kernel, calls = F.scaled_dot_product_attention, []
+
+    def spy(*args: Any, **kwargs: Any) -> Tensor:
+        calls.append((args, kwargs))
+        return kernel(*args, **kwargs)
+
+    F.scaled_dot_product_attention = spy
+    try:
+        F.multi_head_attention_forward(**{**arguments, "need_weights": False})
+    finally:
+        F.scaled_dot_product_attention = kernel
+    return calls[0]
+
+
+def cpu_has_fast_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def loader_shutdown(iterator: Any) -> Callable[[], None]:
+    """Returns the function that ends the workers of a DataLoader's iterator."""
+    return getattr(iterator, "_shutdown_workers", lambda: None)
+
+
+def dynamo_config() -> Any:
+    import torch._dynamo
+
+    return torch._dynamo.config
+
+
+def inductor_options() -> list[str]:
+    import torch._inductor
+
+    return torch._inductor.list_options()
+
+
+def inductor_pass_class() -> Any:
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    return CustomGraphPass
+
+
+def accelerate_state() -> list[dict[str, Any]]:
+    """Returns the dictionaries that all of a process's Accelerators share."""
+    from accelerate.state import AcceleratorState, GradientState, PartialState
+
+    return [state._shared_state for state in (AcceleratorState, GradientState, PartialState)]
+
+
+def has_wandb_netrc_entry(host: str) -> bool:
+    from wandb.sdk.lib import wbauth
+
+    return bool(wbauth.read_netrc_auth(host=host))

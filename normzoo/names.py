@@ -1,0 +1,102 @@
+"""Names as people type them: registries, suggestions and switch words."""
+
+import difflib
+import inspect
+import re
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar
+
+from .errors import OptionError
+
+T = TypeVar("T")
+
+ON_WORDS = ("true", "yes", "on")
+OFF_WORDS = ("false", "no", "off", "none", "null")
+
+
+def _skeleton(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name).lower()
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, with a leading space; empty if none is near."""
+    nearest = difflib.get_close_matches(str(name).lower(), list(valid), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def as_switch(value: object) -> bool | None:
+    """The boolean that a value spells, or None if it spells neither."""
+    word = str(value).strip().lower()
+    return True if word in ON_WORDS else False if word in OFF_WORDS else None
+
+
+def choose(what: str, value: object, valid: Iterable[str], hint: str = "") -> str:
+    """The valid name that `value` spells, whatever its case, hyphens and underscores."""
+    names = {_skeleton(name): name for name in valid}
+    if _skeleton(str(value)) in names:
+        return names[_skeleton(str(value))]
+    if "none" in names and as_switch(value) is False:
+        return "none"
+    listed = ", ".join(name or "''" for name in names.values())
+    raise OptionError(f"Unknown {what} {value!r}.{suggest(value, names.values())} Valid: {listed}.{hint}", what)
+
+
+class Registry(Generic[T]):
+    """Entries by name, in the order of registration. Each is a class or function, or has one as its `plugin`."""
+
+    def __init__(self, what: str) -> None:
+        self.what = what
+        self.hint = f" Your own {what} exists once the module that registers it has been imported."
+        self._entries: dict[str, T] = {}
+        self._sealed: frozenset[str] = frozenset()
+        REGISTRIES[what] = self
+
+    def add(self, name: str, entry: T) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w.-]*", name):
+            raise ValueError(f"A {self.what} needs a name of letters, digits, '.', '-' and '_', not {name!r}.")
+        if name not in self._entries and (as_switch(name) is not None or name == "auto") and self._sealed:
+            raise ValueError(f"{name!r} is a reserved word; choose another name for the {self.what}.")
+        for known, old in self._entries.items():
+            # A notebook cell that is run again defines the same thing anew, and may replace it.
+            redefined = known == name and known not in self._sealed and _origin(old) == _origin(entry)
+            if _skeleton(known) == _skeleton(name) and not redefined:
+                raise ValueError(f"The {self.what} {known!r} is already registered; choose another name.")
+        self._entries[name] = entry
+
+    def discard(self, name: str) -> None:
+        self._entries.pop(name, None)
+
+    def seal(self) -> None:
+        """Marks the present entries as built in, so that nothing replaces them."""
+        self._sealed = frozenset(self._entries)
+
+    def names(self) -> list[str]:
+        return list(self._entries)
+
+    def added(self) -> dict[str, T]:
+        """Returns the entries that are not built in."""
+        return {name: entry for name, entry in self._entries.items() if name not in self._sealed}
+
+    def summary(self, name: str) -> str:
+        """Returns the first line of the entry's docstring."""
+        return inspect.cleandoc(plugin_of(self[name]).__doc__ or "").partition("\n")[0]
+
+    def resolve(self, name: object) -> str:
+        return choose(self.what, name, self._entries, self.hint)
+
+    def __getitem__(self, name: str) -> T:
+        return self._entries[name if name in self._entries else self.resolve(name)]
+
+
+REGISTRIES: dict[str, Registry[Any]] = {}
+
+
+def plugin_of(entry: object) -> Any:
+    """Returns the class or function that was registered."""
+    return getattr(entry, "plugin", None) or entry
+
+
+def _origin(entry: object) -> tuple[object, object]:
+    plugin = plugin_of(entry)
+    inner = getattr(plugin, "func", plugin)  # of a functools.partial
+    return getattr(inner, "__module__", None), getattr(inner, "__qualname__", id(inner))

@@ -1,0 +1,73 @@
+"""The variants of `inspect.json` as tables."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from ..models.description import text_table
+from .frames import frame
+
+Variants = Mapping[str, dict[str, Any]]
+_ROWS_BY_DEPTH = 8
+_SCALARS = ("parameters", "flops_per_image", "loss", "starts_as_identity", "largest_block_change", "sharpness")
+
+
+def variant_frame(variants: Variants) -> pd.DataFrame:
+    def learning_rates(variant: dict[str, Any]) -> dict[str, Any]:
+        if "lr_range" not in variant:
+            return {}
+        ramp, forecast = variant["lr_range"], variant["forecast"]
+        return {key: ramp[key] for key in ("lowest_loss_at", "breaks_at")} | {
+            "largest_stable_lr": forecast["largest_stable_rate"],
+            "failed_at": forecast["failed_at"],
+        }
+
+    return frame(
+        [{"variant": label, **{k: v[k] for k in _SCALARS}, **learning_rates(v)} for label, v in variants.items()]
+    )
+
+
+def depth_frame(variants: Variants) -> pd.DataFrame:
+    tables = {
+        label: pd.DataFrame({probe: values["median"] for probe, values in variant["by_depth"].items()})
+        for label, variant in variants.items()
+    }
+    return pd.concat(tables, names=["variant", "block"]).reset_index()
+
+
+def _forecast_cell(result: dict[str, Any]) -> str:
+    lr = result["largest_stable_rate"]
+    return "never learned" if lr is None else f"{'' if result['failed_at'] else '≥ '}{lr:.2g}"
+
+
+def inspection_text(variants: Variants) -> str:
+    tables = []
+    for label, variant in variants.items():
+        parts = [
+            (n["site"], n["kind"], n["count"], ", ".join(n["axes"] or ()) or None, n["eps"], None)
+            for n in variant["norms"]
+        ]
+        parts += [(g["site"], g["kind"], g["count"], None, None, g["mean"]) for g in variant["gates"]]
+        tables.append(text_table((f"Norms and gates: {label}", "kind", "count", "axes", "eps", "magnitude"), parts))
+
+    rows: dict[str, Callable[[dict[str, Any]], Any]] = {
+        "parameters": lambda v: f"{v['parameters']:,}",
+        "GFLOPs an image, forward": lambda v: v["flops_per_image"] and v["flops_per_image"] / 1e9,
+        "loss": lambda v: v["loss"],
+        "blocks start as the identity": lambda v: v["starts_as_identity"],
+        "largest change by a block": lambda v: v["largest_block_change"],
+        "sharpness": lambda v: v["sharpness"],
+    }
+    if any("lr_range" in variant for variant in variants.values()):
+        rows["ramp: lowest loss at lr"] = lambda v: v["lr_range"]["lowest_loss_at"] or "never learned"
+        rows["ramp: breaks at lr"] = lambda v: v["lr_range"]["breaks_at"] or "did not break"
+        rows["forecast: largest stable lr"] = lambda v: _forecast_cell(v["forecast"])
+    table = [[name, *map(read, variants.values())] for name, read in rows.items()]
+
+    depth = max(len(variant["blocks"]) for variant in variants.values())
+    shown = sorted({round(row * (depth - 1) / (_ROWS_BY_DEPTH - 1)) for row in range(_ROWS_BY_DEPTH)})
+    for probe, title in (("stream_rms", "stream RMS after block"), ("grad_norm", "gradient norm of block")):
+        medians = [dict(enumerate(variant["by_depth"][probe]["median"])) for variant in variants.values()]
+        table += [[f"{title} {index}", *(values.get(index) for values in medians)] for index in shown]
+    return "\n\n".join([*tables, text_table(("", *variants), table)]) + "\n"

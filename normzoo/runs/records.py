@@ -1,0 +1,157 @@
+"""What a run stores, as typed records. `to_json` and `from_json` give and take the files' own layout."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
+
+from torch import Tensor
+
+FORMAT_VERSION = 1
+ENDED = ("completed", "diverged", "collapsed")  # the statuses that are results
+FAILED = ("diverged", "collapsed")
+
+Status = Literal["completed", "diverged", "collapsed", "interrupted", "crashed", "unfinished"]
+Metrics = dict[str, float]  # as in a line of metrics.jsonl
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A signal that went wrong, and where."""
+
+    step: int
+    layer: str
+    signal: str
+    value: float | None  # None if it was not finite
+    meaning: str
+    remedies: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        value = "" if self.value is None else f" {self.value:.3g}"
+        return f"Step {self.step}, {self.layer}: {self.meaning} ({self.signal}{value})."
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"remedies": [str(remedy) for remedy in self.remedies]}
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> "Finding":
+        return cls(**{**content, "remedies": tuple(content.get("remedies", ()))})
+
+
+@dataclass(frozen=True)
+class PostMortem:
+    """`layer` and `signal` are where a value first stopped being finite, or else those of the earliest finding."""
+
+    step: int
+    reason: str
+    layer: str | None
+    signal: str | None
+    findings: list[Finding]
+    remedies: list[str]
+    last_good_checkpoint: str | None
+
+    def lines(self, status: str) -> list[str]:
+        findings = list(map(str, self.findings)) or ["No probe of a block crossed its threshold."]
+        heading = f"{status.capitalize()} at step {self.step}: {self.reason}."
+        return [heading, *findings, f"Try: {'; '.join(self.remedies)}."]
+
+    def __str__(self) -> str:
+        return "\n  ".join(self.lines("post-mortem"))
+
+    def to_json(self) -> dict[str, Any]:
+        findings = [{key: value for key, value in vars(each).items() if key != "remedies"} for each in self.findings]
+        return asdict(self) | {"findings": findings}
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> "PostMortem":
+        return cls(**{**content, "findings": [Finding.from_json(finding) for finding in content["findings"]]})
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`summary.json`. A run without that file is `unfinished`."""
+
+    status: Status = "unfinished"
+    step: int | None = None
+    metrics: Mapping[str, Any] = field(default_factory=dict)  # the last of each; None where there is none
+    steps: int | None = None
+    warmup_steps: int | None = None
+    beats_prior: bool | None = None
+    post_mortem: PostMortem | None = None
+    blocks: list[str] = field(default_factory=list)
+    parameters: int | None = None
+    seconds: float | None = None
+    images_per_second: float | None = None
+    design: dict[str, Any] | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    hardware: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ENDED
+
+    @property
+    def objective(self) -> float | None:
+        return objective(self.status, self.metrics)
+
+    def to_json(self) -> dict[str, Any]:
+        own = {key: value for key, value in vars(self).items() if key != "metrics" and (value or key != "error")}
+        own |= {"post_mortem": self.post_mortem and self.post_mortem.to_json(), "objective": self.objective}
+        return {"format_version": FORMAT_VERSION, "status": self.status, "step": self.step, **self.metrics, **own}
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> "Summary":
+        names = {each.name for each in fields(cls)}
+        own = {key: value for key, value in content.items() if key in names}
+        own["post_mortem"] = content.get("post_mortem") and PostMortem.from_json(content["post_mortem"])
+        return cls(
+            metrics={k: v for k, v in content.items() if k not in {*names, "format_version", "objective"}}, **own
+        )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`checkpoints/step-N.pt`. docs/clusters.md describes each key."""
+
+    step: int
+    model: dict[str, Tensor]
+    model_ema: dict[str, Tensor] | None
+    optimizer: dict[str, Any]
+    scaler: dict[str, Any] | None
+    config: dict[str, Any]
+    results: Metrics
+    watch: dict[str, Any]
+    seconds: float
+    metric_lines: int
+    last_good_step: int | None
+    optimizer_groups: list[list[str]] | None = None  # absent in release 0.1.0
+
+
+def objective(status: str, metrics: Mapping[str, Any]) -> float | None:
+    """Returns the loss that a sweep scores, or None for a run that has not ended.
+
+    That is the final validation loss, or the initial one if the run diverged. A failed run never beats the prior.
+    """
+    if status not in ENDED:
+        return None
+
+    def first_finite(*keys: str) -> list[float]:
+        return [loss for key in keys if (loss := metrics.get(key)) is not None and math.isfinite(loss)][:1]
+
+    own = first_finite(*["val/loss"] * (status != "diverged"), "val/loss_init")
+    prior = first_finite("val/loss_prior", "val/mse_prior")
+    return max(own if own and status == "completed" else own + prior, default=None)
+
+
+def by_block(metrics: Mapping[str, Any], probe: str) -> dict[int, float]:
+    """Returns one probe's values by block number, from a monitor's result or a line of metrics.jsonl."""
+    prefix = f"blocks/{probe}/"
+    labels = {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}
+    return {int(label): math.nan if value is None else value for label, value in labels.items() if label.isdigit()}
+
+
+def probes_in(metrics: Mapping[str, Any]) -> list[str]:
+    """Returns the names of the probes that have a value for some block."""
+    parts = (key.split("/") for key in metrics if key.startswith("blocks/"))
+    return list(dict.fromkeys(probe for _, probe, label in parts if label.isdigit()))

@@ -1,0 +1,222 @@
+"""What flows through each block, read in a separate pass that leaves the model as it was."""
+
+import contextlib
+import inspect
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.models import convnext, swin_transformer, swin_transformer_v2, vision_transformer
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.overrides import TorchFunctionMode
+
+from ..internals import AnyBatchNorm, fused_attention_arguments, scratch_buffers
+from ..models.layers.norms import DynamicTanh, upcast
+from ..models.layers.residual import Block, Residual
+from ..models.structure import Structure
+from .probes import INPUT, PROBES, Readings, magnitude, ratio
+
+SATURATED = 0.99
+_SOFTMAXES = (torch.softmax, Tensor.softmax, F.softmax)
+_TWO_BRANCH_BLOCKS = (
+    vision_transformer.Block,
+    vision_transformer.ResPostBlock,
+    swin_transformer.SwinTransformerBlock,
+    swin_transformer_v2.SwinTransformerV2Block,
+)
+
+
+def has_tokens_first(module: nn.Module) -> bool:
+    """Returns whether its stream is (N, B, C), as is the default of `nn.MultiheadAttention`."""
+    return any(isinstance(part, nn.MultiheadAttention) and not part.batch_first for part in module.modules())
+
+
+@contextlib.contextmanager
+def undisturbed(model: nn.Module) -> Iterator[None]:
+    """Runs the model eagerly and without dropout, then restores its mode, its buffers and the random state.
+
+    BatchNorm keeps its mode, so that it normalises as it does in training.
+    """
+    modes = {module: module.training for module in model.modules()}
+    devices = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    model.eval()
+    for module, is_training in modes.items():
+        if isinstance(module, AnyBatchNorm):
+            module.training = is_training
+    try:
+        with scratch_buffers(model), torch.random.fork_rng(devices), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        model.train(modes[model])  # some timm models clear their caches here
+        for module, is_training in modes.items():
+            module.training = is_training
+            if isinstance(module, FSDPModule):  # it would keep its whole weights for a backward pass
+                module.reshard()
+
+
+def token_similarity(tokens: Tensor) -> float:
+    """The mean cosine between two different tokens of an image, for (B, N, C). It is 1 at rank collapse."""
+    directions = F.normalize(upcast(tokens), dim=-1)
+    pairs = directions.sum(dim=1).square().sum(dim=-1) - directions.square().sum(dim=(1, 2))
+    return pairs.mean().item() / (tokens.shape[1] * (tokens.shape[1] - 1))
+
+
+class _Recorder(TorchFunctionMode):
+    """Hooks for one pass. As a function mode it also sees the attention of any model, fused or not."""
+
+    def __init__(self, channels_last: bool) -> None:
+        super().__init__()
+        self.channels_last = channels_last
+        self.readings: Readings = defaultdict(dict)
+        self.label: str | None = None  # of the block that is running
+        self.is_paused = False
+        self.block_input: Tensor | None = None
+        self.stream: Tensor | None = None  # what the running branch will be added to
+        self.saturations: list[float] = []
+
+    def attach(self, label: str, block: nn.Module, hooks: contextlib.ExitStack) -> None:
+        def after(module: nn.Module, record: Callable[[Any, Any], None]) -> None:
+            hook = module.register_forward_hook(lambda _, inputs, out: None if self.is_paused else record(inputs, out))
+            hooks.enter_context(hook)
+
+        def enter(_: nn.Module, inputs: Any, keywords: Any) -> None:
+            if not self.is_paused:
+                self.enter(label, block, [*inputs, *keywords.values()])
+
+        hooks.enter_context(block.register_forward_pre_hook(enter, with_kwargs=True))
+        after(block, lambda inputs, output: self.leave(block, output))
+        for name, (module, extends_stream) in _branch_ends(block).items():
+            after(module, lambda _, update, n=name, e=extends_stream: self.branch(n, update, e))  # type: ignore[misc]
+        for module in block.modules():
+            if isinstance(module, Residual):
+                hooks.enter_context(module.register_forward_pre_hook(self.set_stream))
+            elif isinstance(module, DynamicTanh):
+                after(module, lambda inputs, _, norm=module: self.saturation(norm, inputs[0]))  # type: ignore[misc]
+        if isinstance(block, Block) and block.modulation is not None and block.adaln_gate_positions():
+            after(block.modulation, lambda _, vectors: self.adaln_gates(block.adaln_gate_positions(), vectors))
+
+    def record(self, probe: str, value: float) -> None:
+        if self.label is not None:
+            self.readings[probe][self.label] = value
+
+    def set_stream(self, residual: Residual, inputs: Sequence[Any]) -> None:
+        self.stream = upcast(inputs[0]) * residual.skip
+
+    def record_block(self, block: nn.Module, input: Tensor, output: Tensor) -> None:
+        """Calls the registered probes."""
+        label, self.label, self.is_paused = self.label or INPUT, None, True  # a probe may run the block itself
+        for name in PROBES.names():
+            probe = PROBES[name]
+            if probe.plugin is not None and (label != INPUT or probe.reads_input_stream):
+                value = probe.plugin(block, input, output)
+                if isinstance(value, Tensor) and value.numel() != 1:
+                    raise ValueError(f"The probe {name!r} must return a scalar, but gave shape {tuple(value.shape)}.")
+                if value is not None:
+                    self.readings[name][label] = float(value)
+        self.is_paused = False
+        if output.ndim == 4:
+            output = (output if self.channels_last else output.movedim(1, -1)).flatten(1, 2)
+        elif output.ndim == 3 and has_tokens_first(block):
+            output = output.transpose(0, 1)
+        if output.ndim == 3 and output.shape[1] > 1:
+            self.readings["token_similarity"][label] = token_similarity(output)
+
+    def enter(self, label: str, block: nn.Module, inputs: Sequence[Any]) -> None:
+        # A copy, because some blocks work in place.
+        self.stream = self.block_input = next((x.clone() for x in inputs if isinstance(x, Tensor)), None)
+        if not self.readings and self.stream is not None:
+            self.record_block(block, self.stream, self.stream)
+        self.label, self.saturations = label, []
+
+    def leave(self, block: nn.Module, output: Any) -> None:
+        stream = output if isinstance(output, Tensor) else output[0]
+        if self.saturations:
+            self.record("dyt_saturation", sum(self.saturations) / len(self.saturations))
+        self.record_block(block, stream.new_empty(0) if self.block_input is None else self.block_input, stream)
+
+    def branch(self, name: str, update: Tensor, extends_stream: bool) -> None:
+        if self.stream is None or (extends_stream and update.numel() != self.stream.numel()):
+            return  # the block projects its shortcut, so the stream that it adds to is not known
+        self.record(f"branch_ratio_{name}", ratio(magnitude(update), magnitude(self.stream)))
+        if extends_stream:
+            self.stream = upcast(self.stream) + update.reshape(self.stream.shape)
+
+    def saturation(self, norm: DynamicTanh, x: Tensor) -> None:
+        self.saturations.append((norm.normalize(upcast(x)).abs() > SATURATED).float().mean().item())
+
+    def adaln_gates(self, positions: list[int], vectors: list[Tensor]) -> None:
+        self.record("adaln_gate", upcast(torch.cat([vectors[position] for position in positions])).abs().mean().item())
+
+    def attention(self, logits: Tensor) -> None:
+        largest = logits.max().item()
+        if self.label in self.readings["attn_max_logit"]:  # a second attention in this block
+            earlier = self.readings["attn_max_logit"][self.label]
+            self.record("attn_max_logit", earlier if math.isnan(earlier) or earlier >= largest else largest)
+        else:
+            self.record("attn_max_logit", largest)
+            entropies = torch.special.entr(upcast(logits).softmax(dim=-1)).sum(dim=-1)
+            self.record("attn_entropy", entropies[~logits.isneginf().all(dim=-1)].mean().item())  # a row may be masked
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.label is not None and func is F.scaled_dot_product_attention:
+            self.attention(_fused_logits(*args, **kwargs))
+        elif self.label is not None and func is F.multi_head_attention_forward:
+            fused_args, fused_kwargs = fused_attention_arguments(
+                inspect.signature(func).bind(*args, **kwargs).arguments
+            )
+            self.attention(_fused_logits(*fused_args, **fused_kwargs))
+        elif self.label is not None and func in _SOFTMAXES:
+            given = dict(zip(("input", "dim"), args, strict=False)) | kwargs
+            if given["input"].ndim == 4 and given.get("dim") in (-1, 3):
+                self.attention(given["input"])
+        return func(*args, **kwargs)
+
+
+def _fused_logits(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Returns what `scaled_dot_product_attention` hands its softmax, in fp32 or wider as the kernel has it."""
+    if enable_gqa:
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
+    with torch.autocast(query.device.type, enabled=False):
+        logits = upcast(query) @ upcast(key).mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        logits = logits.masked_fill(logits.new_ones(logits.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+    if attn_mask is None:
+        return logits
+    return logits.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else logits + attn_mask
+
+
+def _branch_ends(block: Any) -> dict[str, tuple[nn.Module, bool]]:
+    """The module whose output a branch adds, and whether the recorder must keep track of that sum itself."""
+    if isinstance(block, Block):
+        return {name: (getattr(block, name).drop_path, False) for names in block.sublayers for name in names}
+    if type(block) in _TWO_BRANCH_BLOCKS:
+        return {"attn": (block.drop_path1, True), "mlp": (block.drop_path2, True)}
+    return {"conv": (block.drop_path, True)} if type(block) is convnext.ConvNeXtBlock else {}
+
+
+@torch.no_grad()
+def read_activations(
+    structure: Structure, blocks: Mapping[str, nn.Module], inputs: Sequence[Any], keywords: Mapping[str, Any]
+) -> Readings:
+    """Runs the model once, and returns the probes of its activations. `blocks` are by label."""
+    recorder = _Recorder(structure.is_channels_last or any(isinstance(block, Block) for block in blocks.values()))
+    with undisturbed(structure.model), contextlib.ExitStack() as hooks:
+        for label, block in blocks.items():
+            recorder.attach(label, block, hooks)
+        with recorder:
+            structure.model(*inputs, **keywords)
+    return {probe: values for probe, values in recorder.readings.items() if values}

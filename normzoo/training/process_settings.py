@@ -1,0 +1,31 @@
+"""Puts back the process-wide settings that training changes, for callers that carry on afterwards."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from ..internals import accelerate_state, dynamo_config
+from . import hardware
+
+
+@contextlib.contextmanager
+def borrowing_process_settings() -> Iterator[None]:
+    """Starts from torch's default dtype and gradient mode, and afterwards restores these and whatever a run sets."""
+    threads, benchmark, dtype = torch.get_num_threads(), torch.backends.cudnn.benchmark, torch.get_default_dtype()
+    dynamo, shared = dynamo_config(), [(state, dict(state)) for state in accelerate_state()]
+    compiler = (dynamo.recompile_limit, dynamo.suppress_errors)
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_default_dtype(dtype)
+        torch.backends.cudnn.benchmark = benchmark
+        dynamo.recompile_limit, dynamo.suppress_errors = compiler
+        hardware.keep_freed_memory(False)
+        for state, before in shared:
+            state.clear()
+            state.update(before)

@@ -1,0 +1,183 @@
+"""The observer of a real run: it probes, validates, logs and checkpoints into the run folder."""
+
+import dataclasses
+import math
+import threading
+import time
+from typing import Any
+
+from ..config.schedule import Schedule
+from ..files import flush_to_disk
+from ..runs.checkpoints import checkpoint_name, save_checkpoint
+from ..runs.folder import RunFolder
+from ..runs.records import ENDED, Checkpoint, Metrics, PostMortem, Status, Summary, objective
+from ..runs.tracking import Tracker
+from ..stability.outcome import Failure, FailureDetector
+from ..tasks.base import Examples
+from ..terminal import say
+from . import hardware
+from .loop import Observer
+from .probing import RunProbes
+from .progress import TrainingProgress
+from .state import TrainState
+from .step import StepStats
+from .validation import Validator
+
+_VALIDATIONS_PER_RUN = 5
+_SHOWN = ("/loss", "/top1", "/mse")
+
+
+class RunRecorder(Observer):
+    def __init__(self, state: TrainState, schedule: Schedule, validator: Validator, folder: RunFolder) -> None:
+        self.state = state
+        self.config = config = state.config
+        self.schedule = schedule
+        self.validator = validator
+        self.folder = folder
+        patience = config.monitor.stop_collapsed_after
+        self.detector = FailureDetector(state.prior, schedule.steps, schedule.warmup_steps, patience)
+        self.probes = RunProbes(state, schedule, self.detector)
+        self.progress = TrainingProgress(
+            schedule.steps, config.train.batch_size, state.accelerator.device.type == "cpu"
+        )
+        self.tracker: Tracker | None = None  # on the first rank
+        self.stop = threading.Event()
+        self.step = 0  # the last that was tried, and so one ahead of the state's if that was not finite
+        self.results: Metrics = {}  # the latest of each metric
+        self.logged_lines = 0
+        self._eval_every = config.train.eval_every or max(
+            schedule.steps_per_epoch, math.ceil(schedule.steps / _VALIDATIONS_PER_RUN)
+        )
+        self._post_mortem: PostMortem | None = None
+        self._last_good_step: int | None = None  # of a checkpoint
+        self._start_time = self._checkpoint_time = time.monotonic()
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.state.load(checkpoint)
+        self.detector.load(checkpoint.watch)
+        self.probes.findings.load(checkpoint.watch)
+        self.step = self.probes.prober.steps_taken = checkpoint.step
+        self.results, self._last_good_step = checkpoint.results, checkpoint.last_good_step
+        self._start_time = time.monotonic() - checkpoint.seconds
+
+    def before_step(self) -> None:
+        if self.state.is_compilation_due:
+            say("Compiling the model, which can take a minute. --train.compile=false skips this.")
+        self.progress.start_step(is_typical=not self.state.is_compilation_due)
+
+    def after_step(self, stats: StepStats) -> None:
+        self.step = stats.step
+        self.progress.end_step(stats.step, stats.loss)
+
+    def probe(self, stats: StepStats, examples: Examples) -> Metrics:
+        return self.probes.probe(stats, examples)
+
+    def validate(self, is_needed: bool) -> Metrics:
+        if not is_needed and self.step % self._eval_every:
+            return {}
+        place = f"step {self.step}/{self.schedule.steps}"
+        self.progress.line.describe(f"{place}  validating")
+        self._validate_initial_weights()
+        scores = self.validator.scores()
+        say("  ".join([place, *(f"{key} {value:.4f}" for key, value in scores.items() if key.endswith(_SHOWN))]))
+        self.results |= scores
+        return scores
+
+    def _validate_initial_weights(self) -> None:
+        if "val/loss_init" not in self.results:  # put off until now, so that a slow run shows its speed at once
+            self.results["val/loss_init"] = self.validator.initial_loss()
+
+    def record(self, stats: StepStats, probes: Metrics, scores: Metrics, failure: Failure | None) -> None:
+        metrics = {"train/loss": stats.loss, "train/grad_norm": stats.grad_norm, "lr": stats.lr}
+        if not stats.is_finite:  # the update was not applied, so this is the state before it
+            self._checkpoint(is_good=self._may_replay_from_here())
+        if scores or failure:  # wandb's early termination reads the objective in the history
+            self._validate_initial_weights()
+            metrics["objective"] = objective(failure.status if failure else "completed", self._latest()) or 0.0
+        if stats.step == 1 or stats.step % self.config.log.every == 0 or probes or scores or failure:
+            counts = self.detector.history.metrics() if stats.is_finite else {}
+            self._log(metrics | counts | scores | probes, with_samples=bool(scores) and not failure)
+
+    def _log(self, metrics: Metrics, with_samples: bool) -> None:
+        self.results |= {key: value for key, value in metrics.items() if not key.startswith("blocks/")}
+        if self.tracker is None:
+            return
+        path = self.folder.samples / f"step-{self.step:08}.png"
+        picture = self.state.task.draw_samples(self.validator.model, path) if with_samples else None
+        line = {"step": self.step, "epoch": self.step / self.schedule.steps_per_epoch, **metrics}
+        self.folder.log(line)
+        self.logged_lines += 1
+        self.tracker.log(line, picture)
+
+    def save_if_due(self) -> bool:
+        train, is_last = self.config.train, self.step == self.schedule.steps
+        is_overdue = time.monotonic() - self._checkpoint_time > 60 * train.checkpoint_minutes
+        stopping, is_overdue = self.state.ranks.any(self.stop.is_set() and not is_last, is_overdue)
+        if self.step % train.checkpoint_every == 0 or is_last or stopping or is_overdue:
+            self._checkpoint(is_good=self.detector.history.is_healthy)
+        return stopping
+
+    def _may_replay_from_here(self) -> bool:
+        """The weights before a failure may be past saving, so they count only if there are no better."""
+        if not self.detector.history.is_healthy or self._last_good_step is not None:
+            return False
+        weights = self.state.weights()
+        return all(weights[name].isfinite().all() for name, _ in self.validator.model.named_parameters())
+
+    def _checkpoint(self, is_good: bool) -> None:
+        if is_good:
+            self._last_good_step = self.state.step
+        checkpoint = Checkpoint(
+            **self.state.checkpoint_fields(),
+            results=self.results,
+            watch=self.detector.state() | self.probes.findings.state(),
+            seconds=time.monotonic() - self._start_time,
+            metric_lines=self.logged_lines,
+            last_good_step=self._last_good_step,
+        )
+
+        def save() -> None:
+            flush_to_disk(self.folder.metrics)  # a checkpoint must never be ahead of the metrics
+            save_checkpoint(self.folder.checkpoints, checkpoint, self.config.train.keep_checkpoints)
+
+        self.state.ranks.first_does(save)
+        self._checkpoint_time = time.monotonic()
+
+    def conclude(self, failure: Failure | None) -> Status:
+        """Returns the status of a run whose loop has ended, after the post-mortem if it failed."""
+        if failure is None:
+            return "completed" if self.step == self.schedule.steps else "interrupted"
+        if failure.status == "collapsed":  # so that its model can be exported again
+            self._checkpoint(is_good=False)
+        else:  # an earlier validation's scores must not pass for the result
+            self.results = {k: v for k, v in self.results.items() if not k.startswith("val") or k == "val/loss_init"}
+        good = self._last_good_step
+        checkpoint = None if good is None else f"{self.folder.checkpoints.name}/{checkpoint_name(good)}"
+        self._post_mortem = self.probes.post_mortem(self.step, failure, self.results["train/loss"], checkpoint)
+        return failure.status
+
+    def _latest(self) -> dict[str, Any]:
+        prior, names = self.state.prior, ["loss_init", *self.state.task.score_names]
+        return {f"val/{name}": None for name in names} | self.results | {f"val/{prior.score}_prior": prior.val_loss}
+
+    def summary(self, status: Status, error: str | None) -> Summary:
+        metrics, design = self._latest(), self.state.structure.design
+        if status in ENDED and self.state.ranks.is_first:
+            probes = self.folder.last_probes()
+            metrics |= {key: probes[key] for key in ("monitor/update_ratio", "update_ratio_step") if key in probes}
+        return Summary(
+            status=status,
+            step=self.step,
+            metrics=metrics,
+            steps=self.schedule.steps,
+            warmup_steps=self.schedule.warmup_steps,
+            beats_prior=status == "completed" and self.detector.beats_prior(self.results),
+            post_mortem=self._post_mortem,
+            blocks=self.probes.prober.block_names,
+            parameters=self.validator.count_parameters(),
+            seconds=round(time.monotonic() - self._start_time, 1),
+            images_per_second=self.progress.images_per_second,
+            design=dataclasses.asdict(design) if design else None,
+            error=error,
+            **hardware.environment(self.state.accelerator),
+        )

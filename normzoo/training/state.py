@@ -1,0 +1,132 @@
+"""Everything that an update reads or changes: setting it up, saving it and loading it."""
+
+import copy
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from timm.layers import convert_sync_batchnorm
+from torch import Tensor, nn
+
+from ..data.batches import TrainBatches
+from ..data.dataset import Data
+from ..data.draws import generator
+from ..errors import UserError
+from ..models.discovery import batch_norms
+from ..models.structure import structure_of
+from ..runs.records import Checkpoint
+from ..tasks import create_task
+from . import hardware, launcher, sharding
+from .ema import Ema
+from .microbatches import count_microbatches
+from .optimizer import create_optimizer, group_names, regroup
+from .ranks import Ranks
+from .released_groups import released_group_names
+from .resolve import Plan
+
+# A run shows its speed before it pauses to compile. Fixed by step, so that a resumed run does the same.
+EAGER_STEPS = 3
+
+
+class TrainState:
+    def __init__(self, plan: Plan, data: Data, model: Any, accelerator: Accelerator) -> None:
+        self.config = config = plan.config
+        self.accelerator = accelerator
+        self.ranks = Ranks(accelerator)
+        self.step = 0  # updates so far
+        self.task = create_task(config, plan.inputs, model)
+        self.prior = self.task.prior(data)
+        share = config.train.batch_size // self.ranks.count
+        rows = slice(self.ranks.index * share, (self.ranks.index + 1) * share)
+        self.batches = TrainBatches(data.train, plan.inputs, config.augment, config.seed, config.train.batch_size, rows)
+        self.workers = hardware.choose_workers(config.data.workers, data.is_streamed)
+
+        self.model = _with_synchronized_statistics(model, accelerator).to(accelerator.device).train()
+        self.structure = structure_of(self.model)
+        if config.train.grad_checkpointing:
+            model.set_grad_checkpointing()
+        self._awaits_compilation = bool(config.train.compile)
+        self.compile_key = repr((config.model, config.train, plan.code.fingerprint))
+        self.microbatches = count_microbatches(self.structure, config.train, share)
+        if not self.ranks.agree(self.microbatches):  # machines with different numbers of cores
+            self.microbatches = config.train.accumulation
+        self._initialize_norms_from_data()
+
+        self.is_sharded = launcher.asks_for_fsdp()
+        if self.is_sharded:
+            sharding.shard(self.structure, accelerator.device, launcher.reshards_after_forward())
+            self.wrapped, self.optimizer = self.model, create_optimizer(self.model, config.optim)
+        else:
+            self.wrapped, self.optimizer = accelerator.prepare(self.model, create_optimizer(self.model, config.optim))
+            # The step applies autocast, so that the model itself still runs in fp32 for the sharpness.
+            accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        self.last_inputs: list[tuple[Tensor, ...]] = []  # the model's arguments in each microbatch of the last step
+        self.running_statistics = [buffer for module in batch_norms(self.model) for buffer in module.buffers()]
+        self.ema = Ema(self.model, config.train.ema) if config.train.ema else None
+
+    def first_examples(self) -> dict[str, Tensor]:
+        """Returns this process's share of the first training batch."""
+        (batch,) = self.batches.load([1], 0, self.accelerator.device)
+        return self.task.examples(batch, self.batches.draws(1))
+
+    @torch.no_grad()
+    def _initialize_norms_from_data(self) -> None:
+        """From the whole first batch, however it is split. FSDP would also discard what a forward pass writes."""
+        if norms := self.structure.data_initialized_norms:
+            scratch, examples = copy.deepcopy(self.model), self.first_examples()
+            self.seed_dropout(1)
+            with self.accelerator.autocast():
+                self.task.loss(scratch, examples)
+            for own, initialized in zip(norms, structure_of(scratch).data_initialized_norms, strict=True):
+                own.load_state_dict(initialized.state_dict())
+
+    def seed_dropout(self, step: int) -> None:
+        """Seeds torch's generator, from which dropout draws, so that a resumed run needs no saved random state."""
+        torch.manual_seed(int(generator(self.config.seed, step, f"model {self.ranks.index}").integers(2**63)))
+
+    @property
+    def is_compilation_due(self) -> bool:
+        return self._awaits_compilation and self.step >= EAGER_STEPS
+
+    def compile(self) -> None:
+        from .compiling import compile_blocks  # the compiler is slow to import
+
+        compile_blocks(self.model, self.compile_key)
+        self._awaits_compilation = False
+
+    def weights(self, averaged: bool = False) -> dict[str, Tensor]:
+        """Returns the full, unsharded weights. Every rank must call it."""
+        state = self.ema.state if averaged and self.ema is not None else self.model.state_dict()
+        return sharding.gathered(state) if self.is_sharded else state
+
+    def checkpoint_fields(self) -> dict[str, Any]:
+        """Returns its part of a `Checkpoint`, unsharded. Every rank must call it."""
+        scaler, optimizer = self.accelerator.scaler, self.optimizer.state_dict()
+        return {
+            "step": self.step,
+            "model": self.weights(),
+            "model_ema": self.weights(averaged=True) if self.ema is not None else None,
+            "optimizer": sharding.gathered(optimizer) if self.is_sharded else optimizer,
+            "optimizer_groups": group_names(self.optimizer, self.model),
+            "scaler": scaler.state_dict() if scaler is not None else None,
+            "config": self.config.flat(),
+        }
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self.step = checkpoint.step
+        sharding.load_model_state(self.model, checkpoint.model)
+        groups = checkpoint.optimizer_groups or released_group_names(self.model, self.config.optim)
+        regroup(self.optimizer, self.model, groups)
+        sharding.load_optimizer_state(self.optimizer, checkpoint.optimizer)
+        if self.ema is not None and checkpoint.model_ema is not None:
+            self.ema.load(checkpoint.model_ema)
+        if self.accelerator.scaler is not None:
+            self.accelerator.scaler.load_state_dict(checkpoint.scaler)
+
+
+def _with_synchronized_statistics(model: nn.Module, accelerator: Accelerator) -> Any:
+    if accelerator.num_processes == 1 or not batch_norms(model):
+        return model
+    if accelerator.device.type != "cuda":
+        raise UserError("BatchNorm can be synchronised on CUDA only; here each process would have its own statistics.")
+    return convert_sync_batchnorm(model)
