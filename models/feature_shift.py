@@ -15,7 +15,8 @@ def stand_in_images(model: nn.Module) -> Tensor | None:
     size = getattr(model, "pretrained_cfg", {}).get("input_size")
     if size is None:
         return None
-    sides = getattr(getattr(model, "patch_embed", None), "img_size", None) or size[1:]
+    built_for = (getattr(module, "img_size", None) for module in model.modules())
+    sides = next(filter(None, built_for), size[1:])
     shape = (_IMAGES, getattr(model, "in_chans", size[0]), 8, 8)
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
     return F.interpolate(noise, sides, mode="bicubic")

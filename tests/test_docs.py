@@ -19,9 +19,14 @@ def examples(language):
     ]
 
 
-@pytest.mark.parametrize("code", examples("python"))
-def test_python_examples_run(code, own_registries):
-    exec(code, {"__name__": "example"})
+@pytest.mark.parametrize("name", sorted(name for name, page in PAGES.items() if "```python" in page))
+def test_python_examples_run(name, own_registries):
+    """A page's examples run in order, as a notebook's cells do."""
+    namespace = {"__name__": "__main__"}
+    for code in re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL):
+        exec(code, namespace)
+    if name == "tutorial.md":
+        assert namespace["result"].statuses == {"completed": 8} and namespace["result"].arms["verdict"].notna().any()
 
 
 @pytest.mark.parametrize("text", examples("yaml"))

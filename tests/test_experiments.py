@@ -95,8 +95,8 @@ def test_code_that_cannot_be_imported(name, text, words, cli):
     assert "no module or file 'absent'" in cli(*train_arguments("run", "--imports=[absent.py]"), code=2)
 
 
-def write_bitmaps(root, shade):
-    for label in range(2):
+def write_bitmaps(root, shade, classes=2):
+    for label in range(classes):
         Path(root, str(label)).mkdir(parents=True)
         for index in range(10):
             Image.new("L", (8, 8), shade + 10 * label + index).save(f"{root}/{label}/{index}.bmp")
@@ -115,9 +115,7 @@ def test_only_losses_on_the_same_validation_images_are_compared(cli):
     cli(*train_arguments("runs/a", *write_bitmaps("two", 0)))
     cli(*train_arguments("runs/b", *write_bitmaps("same", 0), "--data.train_size=16"))
     cli(*train_arguments("runs/c", *write_bitmaps("darker", 100)))
-    options = write_bitmaps("three", 0)
-    write_bitmaps("three/2", 50)
-    cli(*train_arguments("runs/d", *options))
+    cli(*train_arguments("runs/d", *write_bitmaps("three", 0, classes=3)))
     assert "Not compared with the baseline" in cli("report", "runs")
     assert [bool(arm["difference"]) for arm in arms("runs")] == [False, True, False, False]
 

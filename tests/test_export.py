@@ -11,13 +11,14 @@ from timm.data import ImageDataset
 from timm.data.readers.class_map import load_class_map
 
 from normzoo.data.batches import InputFormat
-from normzoo.training.export import export_model
+from normzoo.training.export import export_model, tell_class_order
 
 
-def export(classes, folder="model", family="vit"):
+def export(classes, folder="model", family="vit", is_subset=False):
     export_model(
         tiny(family, num_classes=len(classes)), InputFormat(8, (0.5,) * 3, (0.5,) * 3, 1), classes, Path(folder)
     )
+    tell_class_order(classes, Path(folder), is_subset)
 
 
 def test_timm_gets_a_runs_labels_with_the_flag_that_the_run_prints(cli, tmp_path):
@@ -46,6 +47,11 @@ def test_the_flag_is_given_when_the_orders_differ(classes, differs, capsys):
     export(classes)
     assert ("--class-map model/class_map.txt" in capsys.readouterr().out) == differs
     assert load_class_map("model/class_map.txt") == {name: label for label, name in enumerate(classes)}
+
+
+def test_the_flag_is_given_for_a_subset_of_the_classes(capsys):
+    export(["cat", "dog"], is_subset=True)
+    assert "--class-map" in capsys.readouterr().out
 
 
 def test_a_name_that_no_line_can_hold_moves_no_other_label(capsys):

@@ -127,7 +127,7 @@ def test_describe_gives_a_gates_mean_magnitude():
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"before": "rmsnorm"}, {"sum": nn.LayerNorm}, {"skip": nn.Parameter(torch.ones(1))}, {"input_scale": "2"}],
+    [{"head_gain": "yes"}, {"sum": nn.LayerNorm}, {"skip": nn.Parameter(torch.ones(1))}, {"input_scale": "2"}],
 )
 def test_slots_refuse_what_they_would_not_apply(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):

@@ -72,7 +72,7 @@ def test_cache_sized_microbatches_train_as_one_batch_does(cli, monkeypatch):
     ] == [4, 1]
     cli(*train_arguments("split", *options))
     for split, whole in zip(read_metrics("split"), read_metrics("whole"), strict=True):
-        assert split == pytest.approx(whole, rel=1e-4)
+        assert split == pytest.approx(whole, rel=1e-4, abs=1e-7)  # val/gain is a difference of two losses
     assert_close(weights("split"), weights("whole"))
 
 

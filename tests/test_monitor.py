@@ -246,3 +246,61 @@ def test_sharpness_refuses_synchronised_batchnorm():
     model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(tiny("vit", norm="batchnorm"))
     with pytest.raises(ValueError, match="second derivative"):
         normzoo.Monitor(model).sharpness(lambda: model(images()).sum())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_multihead_attention_with_keyword_inputs(batch_first):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=batch_first)
+    model = randomize(torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False))
+    rows = torch.randn(3, 20, 8)
+    x, mask = rows if batch_first else rows.transpose(0, 1), torch.ones(20, 20, dtype=torch.bool).triu(1)
+    metrics = normzoo.Monitor(model).step(src=x, mask=mask)
+    _, weights = model.layers[0].self_attn(x, x, x, attn_mask=mask, average_attn_weights=False)
+    tokens = F.normalize(model.layers[0](x, mask).transpose(0, 0 if batch_first else 1), dim=-1)
+    cosines = (tokens @ tokens.mT)[:, ~torch.eye(20, dtype=torch.bool)]
+    expected = {"attn_entropy": torch.special.entr(weights).sum(-1).mean(), "token_similarity": cosines.mean()}
+    assert_probes(metrics, "00", expected)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("name", "arguments", "branch"),
+    [
+        ("convnext_atto", {"depths": (1, 1, 1, 1)}, "conv"),
+        ("swin_tiny_patch4_window7_224", {"img_size": 32, "embed_dim": 6, "depths": (2,), "num_heads": (1,)}, "mlp"),
+    ],
+)
+def test_branch_ratios_of_stock_convnext_and_swin(name, arguments, branch):
+    model, x, seen = randomize(timm.create_model(name, **arguments)), torch.randn(2, 3, 32, 32), []
+    monitor = normzoo.Monitor(model)
+    metrics, block = monitor.measure(x), model.get_submodule(monitor.block_names[0])
+    block.register_forward_hook(lambda module, inputs, output: seen.extend([inputs[0], output]))
+    if branch == "mlp":
+        block.norm2.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
+    model(x)
+    stream, output = seen[0].flatten(), seen[-1].flatten()
+    assert_probes(metrics, "00", {f"branch_ratio_{branch}": (output - stream).norm() / stream.norm()})
+
+
+def test_a_users_loop_gets_a_history_warnings_a_post_mortem_and_a_report():
+    model = tiny("vit", norm="none")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    monitor, losses = normzoo.Monitor(model, optimizer), []
+    with pytest.warns(normzoo.StabilityWarning) as warned:
+        for step in range(1, 30):
+            optimizer.param_groups[0]["lr"] = 1e4 if step >= 20 else 0.1
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(images()), LABELS)
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+            monitor.step(images(), loss=loss)
+    history = monitor.history.set_index("step")
+    assert list(history.index[:8]) == [1, 2, 4, 8, 10, 16, 20, 21] and history["train/loss"][16] == losses[15]
+    post_mortem = monitor.post_mortem()
+    assert {str(each.message) for each in warned} >= set(map(str, post_mortem.findings))
+    assert (monitor.status, post_mortem.findings[0].step) == ("diverged", 21)
+    assert "a model.norm other than none" in post_mortem.remedies
+    page = normzoo.report(monitor, out="loop.html")
+    assert post_mortem.lines("diverged")[0] in page.path.read_text() and page.figures.keys() == {"curves", "heat_maps"}

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 from helpers import read_metrics, read_summary, train_arguments
 from wandb_mock import WandbMock
@@ -62,7 +63,7 @@ def test_a_failure_in_wandb_does_not_end_the_run(cli, monkeypatch):
         def log(self, metrics):
             raise BrokenPipeError("the service died")
 
-    monkeypatch.setattr("wandb.setup", lambda settings: None)
+    monkeypatch.setattr("wandb.setup", lambda: SimpleNamespace(settings=SimpleNamespace(silent=False, mode="offline")))
     monkeypatch.setattr(tracking, "_init", lambda *arguments: Failing())
     assert cli(*train_arguments("run", "--log.wandb=offline")).count("the service died") == 1
     assert len(read_metrics("run")) == 6

@@ -309,14 +309,17 @@ def takes_argument(name: str, argument: str) -> bool:
     return argument not in own_option and (takes_any or argument in (parameter.name for parameter in parameters))
 
 
-def _check_arguments(name: str, norm_args: Mapping[str, Any]) -> None:
-    parameters = inspect.signature(NORMS[name]).parameters
+def _checked_arguments(name: str, norm_args: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns them, with a whole number as a float where the default is one: a typed 2 often means 2.0."""
+    parameters, checked = inspect.signature(NORMS[name]).parameters, {}
     for argument, value in norm_args.items():
         if not takes_argument(name, argument):
             raise RefusedCombinationError(f"The norm {name!r} takes no argument {argument!r}.", "norm_args")
         default = getattr(parameters.get(argument), "default", None)
         if isinstance(default, int | float) and not isinstance(value, int | float):
             raise OptionError(f"norm_args.{argument} must be a number or a switch, not {value!r}.", "norm_args")
+        checked[argument] = float(value) if isinstance(default, float) else value
+    return checked
 
 
 def create_norm(
@@ -344,8 +347,7 @@ def create_norm(
     factory = NORMS[name]
     arguments: dict[str, Any] = {"affine": affine} if _is_built_in(factory) else {}
     if norm_args:
-        _check_arguments(name, norm_args)
-        arguments |= norm_args
+        arguments |= _checked_arguments(name, norm_args)
     if eps is not None:
         if not takes_eps(name):
             raise ValueError(f"The norm {name!r} has no epsilon to set.")
