@@ -1,4 +1,4 @@
-# The base of the packaged sweeps: a deep, narrow ViT on CIFAR-10, in short runs scored on held-out training images.
+# The base of atlas.yaml: a deep, narrow ViT on CIFAR-10, in short runs scored on held-out training images.
 # Source: ours.
 # Result: validation loss 1.846 and 32.3% accuracy in 44 s on one core, in fp32.
 model: {name: vit_slim_patch8_32_nz}

@@ -5,11 +5,13 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from timm.layers import get_device_dtype
 from timm.models import checkpoint
 from torch import Tensor, nn
 
 from . import stamp, transformers_route
+from .base_size import BASE_OPTIONS
 from .design import Design, Family
 from .layers.residual import Stack
 from .options import canonical_arguments
@@ -35,6 +37,7 @@ class ZooModel(nn.Module):
         self.built_empty = False  # on the meta device, to be filled later
         self.has_compared_stamp = False
         self.arguments: dict[str, Any] = {}  # of its constructor, with the defaults
+        self.options: dict[str, Any] = {}
 
     def finish_building(self) -> None:
         """Records what the model was built with, before any client changes it."""
@@ -63,6 +66,34 @@ class ZooModel(nn.Module):
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         raise NotImplementedError
+
+    @property
+    def width(self) -> int:
+        """The size that `base_width` is the base's value of."""
+        raise NotImplementedError
+
+    @property
+    def small_width(self) -> int:
+        """A width that is cheap but not degenerate, and of which any multiple has the model's proportions."""
+        raise NotImplementedError
+
+    def sizes_at(self, width: int) -> dict[str, Any]:
+        """Returns the size arguments of this model at another width."""
+        raise NotImplementedError
+
+    def base_sizes(self) -> dict[str, Any]:
+        """Returns the size arguments of its base, apart from the depth."""
+        return self.sizes_at(self.design.base_width or self.width)
+
+    def base_options(self) -> dict[str, Any]:
+        """Returns the options that give a model of another width this model's base."""
+        return {"base_width": self.design.base_width or self.width}
+
+    def empty_base(self) -> "ZooModel":
+        """Returns the model at its base's width, on the meta device."""
+        options = {name: value for name, value in self.options.items() if name not in BASE_OPTIONS}
+        with torch.device("meta"):
+            return type(self)(options, **self.arguments | self.base_sizes() | {"num_classes": self.num_classes})  # type: ignore[arg-type]
 
     def describe_structure(self) -> ZooStructure:
         return ZooStructure(self)

@@ -47,8 +47,9 @@ class Cait(TransformerClassifier):
         proj_drop_rate: float = 0.0,
         attn_drop_rate: float = 0.0,
         drop_path_rate: float = 0.0,
+        stem_type: str = "patch",
     ) -> None:
-        design = resolve_design(self.family, options, depth, extra_blocks=depth_token_only)
+        design = resolve_design(self.family, options, depth, embed_dim, num_heads, extra_blocks=depth_token_only)
 
         def patch_block(index: int) -> Block:
             plan = BlockPlan(design, embed_dim, index, drop_path_rate)
@@ -61,7 +62,9 @@ class Cait(TransformerClassifier):
             return Block(plan, attn=attention, mlp=Mlp(plan, mlp_ratio_token_only, act_layer, drop=0.0))
 
         blocks = [patch_block(index) for index in range(1, depth + 1)]
-        super().__init__(design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, act_layer, blocks)
+        super().__init__(
+            design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, act_layer, blocks, stem_type
+        )
         self.blocks_token_only = nn.ModuleList(class_block(depth + 1 + i) for i in range(depth_token_only))
         self.norm = design.make_norm(design.final_norm, embed_dim)
         self.fc_norm = nn.Identity()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..errors import OptionError
 from ..names import suggest
 from .base import ZooModel
+from .base_size import BASE_OPTIONS
 from .options import OPTION_NAMES, canonical_arguments, count, number, switch
 from .stamp import WeightsMismatchError
 
@@ -93,12 +94,14 @@ def _within_limit(name: str, blocks: int) -> int:
 
 def _with_defaults(given: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     merged = {**defaults, **given}
+    is_set = {name for name in BASE_OPTIONS if given.get(name, 0) not in (0, "auto")}
     # The twin's initial value was chosen for its own gate at its own depth.
-    if "gate_init" not in given and (merged.get("gate"), _depth(merged)) != (
-        defaults.get("gate"),
-        _depth(defaults),
-    ):
+    depth = given["base_depth"] if "base_depth" in is_set else _depth(merged)
+    if "gate_init" not in given and (merged.get("gate"), depth) != (defaults.get("gate"), _depth(defaults)):
         merged.pop("gate_init", None)
+    # A model that changes its width alone shares its number of heads with its base, and not their size.
+    if "base_width" in is_set and "base_heads" not in is_set and "num_heads" in defaults.keys() - given.keys():
+        merged["base_heads"] = defaults["num_heads"]
     return merged
 
 
@@ -119,7 +122,7 @@ def _construct(model_class: type[ZooModel], variant: str, given: dict[str, Any])
     # A context, not arguments: a user's norm need not know about devices.
     with torch.device(device) if device is not None else contextlib.nullcontext():
         model = model_class(options, **given)  # type: ignore[arg-type]
-    model.transfer = transfer
+    model.transfer, model.options = transfer, options
     model.arguments = {name: parameter.default for name, parameter in parameters.items()} | given
     if dtype is not None:
         model.to(dtype=dtype)

@@ -3,6 +3,7 @@
 Blocks work on (B, H, W, C). The stem and the stages hand out NCHW views of that memory, as timm's do.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,8 +16,8 @@ from ..names import choose
 from .base import ZooModel
 from .catalog import register, small_image_cfg
 from .design import Design, Family, resolve_design
-from .initialization import apply_init, draw_base_weights, truncated_normal
-from .layers.ends import UnitLength, create_classifier
+from .initialization import Ends, apply_init, draw_weights, truncated_normal
+from .layers.ends import UnitLength, create_classifier, scale_readout
 from .layers.mlp import ConvMlp
 from .layers.residual import Block, BlockPlan, Stack
 from .transformer import Indices, Size
@@ -33,7 +34,7 @@ class Stem(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(in_chans, dim, stride + 2 * overlap, stride, padding=overlap)
         self.norm = design.make_norm(design.embed_norm, dim)
-        self.fixnorm = UnitLength() if design.fixnorm else nn.Identity()
+        self.fixnorm = UnitLength(design) if design.fixnorm else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         x = _convolve(self.conv, x.permute(0, 2, 3, 1).contiguous())
@@ -73,6 +74,7 @@ class Head(nn.Module):
         super().__init__()
         self.norm = design.make_norm(design.final_norm, dim, single_token=True)
         self.drop = nn.Dropout(drop_rate)
+        self.ratios = design.ratios
 
     def forward(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         x = x.permute(0, 2, 3, 1)
@@ -80,7 +82,7 @@ class Head(nn.Module):
             x = 0.5 * (x.mean(dim=(1, 2)) + x.amax(dim=(1, 2)))
         elif self.pool_type:
             x = x.mean(dim=(1, 2)) if self.pool_type == "avg" else x.amax(dim=(1, 2))
-        x = self.drop(self.norm(x))
+        x = scale_readout(self.drop(self.norm(x)), self.ratios)
         x = x if pre_logits else self.fc(x)
         return x if self.pool_type else x.permute(0, 3, 1, 2)
 
@@ -137,8 +139,9 @@ class ConvNeXt(ZooModel):
                 "dims",
                 "kernel_sizes",
             )
-        design = resolve_design(self.family, options, sum(depths))
+        design = resolve_design(self.family, options, sum(depths), dims[0])
         super().__init__(design, in_chans, num_classes, act_layer)
+        self.dims = tuple(dims)
         small_stem = choose("stem_type", stem_type, ("patch", "small")) == "small"
         self.stem = Stem(design, in_chans, dims[0], patch_size, overlap=int(small_stem))
 
@@ -176,9 +179,21 @@ class ConvNeXt(ZooModel):
 
         self.num_features = self.head_hidden_size = dims[-1]
         self.head = Head(design, dims[-1], drop_rate)
-        draw_base_weights(self, design, truncated_normal)
-        apply_init(self, design, {self.stem.conv: "input"}, {})
+        ends: Ends = {self.stem.conv: "input"}
+        draw_weights(self, design, ends, truncated_normal)
+        apply_init(self, design, ends, {})
         self.reset_classifier(num_classes, global_pool)
+
+    @property
+    def width(self) -> int:
+        return self.dims[0]
+
+    @property
+    def small_width(self) -> int:
+        return math.lcm(16, self.design.norm_groups or 1)
+
+    def sizes_at(self, width: int) -> dict[str, Any]:
+        return {"dims": [max(1, round(dim * width / self.width)) for dim in self.dims]}
 
     def head_prefixes(self, weights: Mapping[str, Tensor]) -> tuple[str, ...]:
         return ("head.fc.",)

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from ..errors import OptionError
 from .catalog import register
 from .design import Family, resolve_design
-from .initialization import apply_init, draw_base_weights, truncated_normal, zero
+from .initialization import Ends, apply_init, draw_weights, truncated_normal, zero
 from .layers.attention import CrossAttention, SelfAttention
 from .layers.conditioning import LabelEmbedding, Modulation, TimeEmbedding, modulate, sincos_positions
+from .layers.ends import scale_readout
 from .layers.mlp import Mlp
 from .layers.residual import Block, BlockPlan, Branch
 from .transformer import Conditioning, Size, Transformer
@@ -54,7 +55,7 @@ class DiT(Transformer):
         attn_drop_rate: float = 0.0,
         drop_path_rate: float = 0.0,
     ) -> None:
-        design = resolve_design(self.family, options, depth)
+        design = resolve_design(self.family, options, depth, embed_dim, num_heads)
         if embed_dim % 4:
             raise OptionError(
                 f"DiT's sine and cosine positions need an embed_dim that 4 divides, not {embed_dim}.", "embed_dim"
@@ -85,11 +86,12 @@ class DiT(Transformer):
         return sincos_positions(self.embed_dim, *self.patch_embed.grid_size)
 
     def _initialize(self) -> None:
-        draw_base_weights(self, self.design, None if self.design.init_std is None else truncated_normal)
+        ends: Ends = {self.patch_embed.proj: "input", self.head: "output"}
+        draw_weights(self, self.design, ends, None if self.design.init_std is None else truncated_normal)
         for embedding in (self.y_embedder.embedding_table, self.t_embedder.mlp[0], self.t_embedder.mlp[2]):
             nn.init.normal_(embedding.weight, std=0.02)  # type: ignore[arg-type]
         table = {"label_table": self.y_embedder.embedding_table.weight}
-        apply_init(self, self.design, {self.patch_embed.proj: "input", self.head: "output"}, table)
+        apply_init(self, self.design, ends, table)
         if self.design.zero_init:
             zeroed: list[Any] = [self.head]
             if self.final_modulation is not None:
@@ -175,7 +177,9 @@ class DiT(Transformer):
         if pre_logits:
             return x.mean(dim=1)
         (rows, columns), (height, width) = self.patch_embed.grid_size, self.patch_embed.patch_size
-        patches = self.head(x).reshape(-1, rows, columns, height, width, self.out_chans)
+        patches = self.head(scale_readout(x, self.design.ratios)).reshape(
+            -1, rows, columns, height, width, self.out_chans
+        )
         return patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, self.out_chans, rows * height, columns * width)
 
     def forward(

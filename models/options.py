@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import OptionError
 from ..names import as_switch, choose
+from .base_size import BASE_OPTIONS
 from .layers.gates import GATES
 from .layers.inits import INITS
 from .layers.norms import NORMS
@@ -44,6 +45,10 @@ def _side_norm(name: str, value: Any, *extra: str) -> str | bool:
     if as_switch(value):
         return True
     return choose(name, value, [*NORMS.names(), *extra], NORMS.hint)
+
+
+def _count_or_off(name: str, value: Any) -> int:
+    return 0 if as_switch(value) is False else count(name, value, 0)
 
 
 def _positive(name: str, value: Any) -> float:
@@ -82,7 +87,7 @@ _PARSERS: dict[str, Parser] = {
     "norm_args": _norm_arguments,
     "norm_groups": _or_auto(count),
     "after_norm_init": _or_auto(number),
-    "stream_norm_every": lambda name, value: 0 if as_switch(value) is False else count(name, value, 0),
+    "stream_norm_every": _count_or_off,
     "embed_norm": _or_auto(_side_norm),
     "final_norm": _or_auto(_side_norm),
     "fixnorm": switch,
@@ -90,6 +95,7 @@ _PARSERS: dict[str, Parser] = {
     "grn": switch,
     "conditioning": lambda name, value: choose(name, value, CONDITIONINGS),
     "zero_init": switch,
+    **dict.fromkeys(BASE_OPTIONS, _or_auto(_count_or_off)),
 }
 OPTION_NAMES = tuple(_PARSERS)
 

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .base_size import BASE_OPTIONS
 from .design import NORM_OPTIONS, Design
 
 STAMP_KEY = "_extra_state"
+_ABSENT_UNLESS_SET = ("norm_args", "stem_type", *BASE_OPTIONS)
 _logger = logging.getLogger("normzoo")
 
 
@@ -41,10 +43,10 @@ def twin_stamp(design: Design, placement: str) -> dict[str, Any]:
 
 
 def compare(saved_stamp: Mapping[str, Any], own_stamp: Mapping[str, Any]) -> list[str]:
-    """Returns the differences. Of the options that the saved stamp lacks, only `norm_args` can be one."""
+    """Returns the differences. An option that the saved stamp lacks is one only if its absence means "not set"."""
     return [
         f"{name} is {value!r} in the weights and {own_stamp.get(name)!r} in the model"
-        for name, value in {"norm_args": None, **saved_stamp}.items()
+        for name, value in {**dict.fromkeys(_ABSENT_UNLESS_SET), **saved_stamp}.items()
         if own_stamp.get(name) != value
     ]
 

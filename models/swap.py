@@ -21,6 +21,7 @@ from .design import NORM_OPTIONS, Design
 from .discovery import FoundNorm, find_norms
 from .layers.norms import DEFAULT_GROUPS, NORMS, Norm, create_norm, kind_of, takes_argument, takes_eps
 from .options import parse_option
+from .refusals import check_design
 
 Model = TypeVar("Model", bound=nn.Module)
 SWAPPED_ARCHITECTURE = "normzoo_swapped"
@@ -202,7 +203,7 @@ def _swapped_design(design: Design, kinds: set[str], kept: set[str], swap: Mappi
         norm_eps=(design.norm_eps if eps is None else eps) if any(map(takes_eps, in_use)) else None,
         norm_groups=(groups or design.norm_groups or DEFAULT_GROUPS) if "groupnorm" in in_use else None,
     )
-    swapped.check()
+    check_design(swapped)
     return swapped
 
 
@@ -214,8 +215,9 @@ def _adopt_design(model: ZooModel, design: Design) -> None:
     values |= {name: value for name, value in given.items() if value is not None}
     if design.norm_args or model.design.norm_args:
         values["norm_args"] = design.norm_args
-    update_model_args(model, **{name: "auto" if value is None else value for name, value in values.items()})
-    model.design = design
+    values = {name: "auto" if value is None else value for name, value in values.items()}
+    update_model_args(model, **values)
+    model.design, model.options = design, model.options | values
 
 
 def _replacement(old: FoundNorm, swap: Mapping[str, Any], design: Design | None) -> nn.Module:

@@ -1,5 +1,6 @@
 """What ViT, CaiT and DiT share: patches in, a stack of blocks, and timm's access to its features."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
@@ -13,9 +14,10 @@ from ..internals import feature_take_indices, update_model_input_size
 from ..names import choose
 from .base import ZooModel
 from .design import Design
-from .initialization import Layer, apply_init, draw_base_weights, truncated_normal
-from .layers.ends import UnitLength, create_classifier
+from .initialization import Ends, Layer, apply_init, draw_weights, growth_of, truncated_normal
+from .layers.ends import UnitLength, create_classifier, scale_readout
 from .layers.residual import Block, Stack
+from .layers.stems import ConvStem
 
 Size = int | Sequence[int]
 Indices = int | list[int] | None
@@ -48,14 +50,17 @@ class Transformer(ZooModel):
         num_heads: int,
         act_layer: str,
         blocks: Iterable[Block],
+        stem_type: str = "patch",
     ) -> None:
         super().__init__(design, in_chans, num_classes, act_layer)
         check_patches(img_size, patch_size)
         self.num_features = self.head_hidden_size = self.embed_dim = embed_dim
         self.num_heads = num_heads
-        self.patch_embed: Any = PatchEmbed(to_2tuple(img_size), to_2tuple(patch_size), in_chans, embed_dim)
+        self.stem_type = choose("stem_type", stem_type, ("patch", "conv"))
+        sizes = (to_2tuple(img_size), to_2tuple(patch_size), in_chans, embed_dim)
+        self.patch_embed: Any = ConvStem(*sizes, act_layer) if self.stem_type == "conv" else PatchEmbed(*sizes)
         self.embed_norm = design.make_norm(design.embed_norm, embed_dim)
-        self.fixnorm = UnitLength() if design.fixnorm else nn.Identity()
+        self.fixnorm = UnitLength(design) if design.fixnorm else nn.Identity()
         self.blocks: Any = Stack(*blocks)
         self._describe_features()
 
@@ -90,8 +95,30 @@ class Transformer(ZooModel):
     def stream_shape(self) -> tuple[int, int]:
         return self.patch_embed.num_patches, self.embed_dim
 
+    @property
+    def width(self) -> int:
+        return self.embed_dim
+
+    @property
+    def small_width(self) -> int:
+        unit = math.lcm(self.embed_dim // self.num_heads, 4)  # DiT's positions take four channels at a time
+        return unit * math.ceil(64 / unit)
+
+    def sizes_at(self, width: int) -> dict[str, Any]:
+        """Returns the width, and the number of heads that comes closest to keeping their size."""
+        wanted = self.num_heads * width / self.embed_dim
+        divisors = (heads for heads in range(1, width + 1) if width % heads == 0)
+        return {"embed_dim": width, "num_heads": min(divisors, key=lambda heads: abs(math.log(heads / wanted)))}
+
+    def base_sizes(self) -> dict[str, Any]:
+        return super().base_sizes() | {"num_heads": self.base_options()["base_heads"]}
+
+    def base_options(self) -> dict[str, Any]:
+        return super().base_options() | {"base_heads": self.design.base_heads or self.num_heads}
+
     def stamp(self) -> dict[str, Any]:
-        return super().stamp() | {"num_heads": self.num_heads}
+        stem = {"stem_type": "conv"} if self.stem_type == "conv" else {}  # others keep the stamp of release 0.1.0
+        return super().stamp() | {"num_heads": self.num_heads} | stem
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any] | Callable[[str], float]:
         return {
@@ -187,9 +214,15 @@ class TransformerClassifier(Transformer):
             self.reg_token = nn.Parameter(torch.randn(1, self.num_reg_tokens, self.embed_dim) * 1e-6)
         self.pos_drop = nn.Dropout(pos_drop_rate)
         self.head_drop = nn.Dropout(drop_rate)
-        draw_base_weights(self, self.design, _linears_only)
+        ends: Ends = {self.patch_embed.proj: "input"}
+        if self.stem_type == "conv":  # He's rule, since no norm makes up for what its layers lose
+            for conv in (self.patch_embed.proj, *self.patch_embed.convs):
+                truncated_normal(
+                    conv, math.sqrt(2 * growth_of(conv, self.design, ends).inputs / conv.weight[0].numel())
+                )
+        draw_weights(self, self.design, ends, _linears_only)
         embeddings = {name: getattr(self, name) for name in ("pos_embed", "cls_token", "reg_token")}
-        apply_init(self, self.design, {self.patch_embed.proj: "input"}, embeddings)
+        apply_init(self, self.design, ends, embeddings)
         self.reset_classifier(self.num_classes, global_pool)
 
     def no_weight_decay(self) -> set[str]:
@@ -228,6 +261,7 @@ class TransformerClassifier(Transformer):
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         prefix_tokens = (0 if self.cls_token is None else 1) + self.num_reg_tokens
         x = self.head_drop(self.fc_norm(vision_transformer.global_pool_nlc(x, self.global_pool, prefix_tokens)))
+        x = scale_readout(x, self.design.ratios)
         return x if pre_logits else self.head(x)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from .layers.norms import kind_of, treats_tokens_apart
 from .layers.residual import Block, BlockPlan
 from .transformer import Conditioning, Indices, Size, TransformerClassifier
 
-ATTENTION_DEFAULTS = {"qk_norm": "none", "qkv_bias": True}
+ATTENTION_DEFAULTS = {"qk_norm": "none", "qkv_bias": True, "base_heads": 0}
 NORM_KEYS = ((r"\.norm1\.", ".attn_res.before."), (r"\.norm2\.", ".mlp_res.before."))
 
 
@@ -57,8 +57,9 @@ class VisionTransformer(TransformerClassifier):
         drop_path_rate: float = 0.0,
         no_embed_class: bool = False,
         reg_tokens: int = 0,
+        stem_type: str = "patch",
     ) -> None:
-        design = resolve_design(self.family, options, depth)
+        design = resolve_design(self.family, options, depth, embed_dim, num_heads)
 
         def block(index: int, drop_path: Any) -> Block:
             plan = BlockPlan(design, embed_dim, index, drop_path)
@@ -66,7 +67,9 @@ class VisionTransformer(TransformerClassifier):
             return Block(plan, attn=attention, mlp=Mlp(plan, mlp_ratio, act_layer, proj_drop_rate))
 
         blocks = [block(*pair) for pair in enumerate(calculate_drop_path_rates(drop_path_rate, depth), 1)]
-        super().__init__(design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, act_layer, blocks)
+        super().__init__(
+            design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, act_layer, blocks, stem_type
+        )
         self.has_class_token = class_token
         self.num_reg_tokens = reg_tokens
         self.num_prefix_tokens = int(class_token) + reg_tokens

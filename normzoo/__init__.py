@@ -13,6 +13,7 @@ from .models.layers.norms import NORMS as _NORMS
 from .models.layers.norms import create_norm, register_norm
 from .models.layers.placements import PLACEMENTS as _PLACEMENTS
 from .models.layers.placements import Site, Slots, register_placement
+from .models.mup import param_groups
 from .models.stamp import WeightsMismatchError
 from .models.swap import swap_norms
 from .stability.monitor import Monitor, StabilityWarning
@@ -55,6 +56,7 @@ __all__ = [
     "list_placements",
     "load_run",
     "load_sweep",
+    "param_groups",
     "register_gate",
     "register_init",
     "register_norm",

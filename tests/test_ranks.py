@@ -21,7 +21,7 @@ COMMON += ["--monitor.every=off"]  # but for one run of each family: under FSDP 
 ADAM = "--optim.eps=1e-4"
 FAMILIES = {
     "vit": "{name: vit_micro_patch4_32_nz, embed_norm: actnorm, qk_norm: cosine, gate: rezero, gate_init: 0.5}",
-    "cait": "{name: cait_micro_patch4_32_nz, norm: dyt}",
+    "cait": "{name: cait_micro_patch4_32_nz, norm: dyt, base_width: 128}",
     "convnext": "{name: convnext_micro_nz, depths: [1, 1, 1], norm: scalenorm, gate_init: 0.5}",
     "dit": "{name: dit_micro_4_nz, norm: actnorm}",
 }

@@ -10,11 +10,10 @@ command:
   - --module
   - ${program}
   - train
-  - --config=study.yaml
-  - --model.name=convnext_micro_nz
+  - --config=ablation_convnext.yaml
   - ${args}
 parameters:
   model.norm: {values: [layernorm, batchnorm]}
   model.downsample_norm: {values: [true, false]}
-  optim.lr: {values: [1.0e-3, 3.0e-3, 1.0e-2, 3.0e-2, 1.0e-1]}
+  optim.lr: {values: [3.0e-4, 1.0e-3, 3.0e-3, 1.0e-2, 3.0e-2, 1.0e-1]}
   seed: {values: [0, 1, 2]}

@@ -10,10 +10,10 @@ command:
   - --module
   - ${program}
   - train
-  - --config=study.yaml
+  - --config=ablation.yaml
   - ${args}
 parameters:
   preset: {values: [pre-ln, layerscale, rezero, fixup, t-fixup, deepnorm]}
   model.depth: {values: [12, 24, 36]}
-  optim.lr: {values: [3.0e-4, 1.0e-3, 3.0e-3, 1.0e-2]}
+  optim.lr: {values: [1.0e-4, 3.0e-4, 1.0e-3, 3.0e-3, 1.0e-2]}
   seed: {values: [0, 1, 2]}

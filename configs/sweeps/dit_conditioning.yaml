@@ -10,12 +10,9 @@ command:
   - --module
   - ${program}
   - train
-  - --config=study.yaml
-  - --model.name=dit_micro_4_nz
-  - --optim.weight_decay=0
-  - --diffusion.grid_per_class=0
+  - --config=ablation_dit.yaml
   - ${args}
 parameters:
   model.conditioning: {values: [adaln-zero, adaln, cross-attention, in-context]}
-  optim.lr: {values: [1.0e-3, 3.0e-3, 1.0e-2, 3.0e-2]}
+  optim.lr: {values: [1.0e-4, 3.0e-4, 1.0e-3, 3.0e-3, 1.0e-2]}
   seed: {values: [0, 1, 2]}

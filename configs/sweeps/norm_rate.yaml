@@ -1,4 +1,4 @@
-# Over which rates does each norm train?
+# Over which learning rates does each norm train?
 program: normzoo
 method: grid
 metric: {name: objective, goal: minimize}
@@ -10,9 +10,9 @@ command:
   - --module
   - ${program}
   - train
-  - --config=study.yaml
+  - --config=ablation.yaml
   - ${args}
 parameters:
   model.norm: {values: [layernorm, rmsnorm, scalenorm, dyt, derf]}
-  optim.lr: {values: [3.0e-4, 1.0e-3, 3.0e-3, 1.0e-2, 3.0e-2, 1.0e-1]}
+  optim.lr: {values: [1.0e-4, 3.0e-4, 1.0e-3, 3.0e-3, 1.0e-2, 3.0e-2]}
   seed: {values: [0, 1, 2]}

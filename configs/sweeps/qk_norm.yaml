@@ -1,4 +1,4 @@
-# Do q/k norms keep attention stable at high rates?
+# Do q/k norms keep attention stable at high learning rates?
 program: normzoo
 method: grid
 metric: {name: objective, goal: minimize}
@@ -10,9 +10,9 @@ command:
   - --module
   - ${program}
   - train
-  - --config=study.yaml
+  - --config=ablation.yaml
   - ${args}
 parameters:
   model.qk_norm: {values: [none, layernorm-nobias, cosine]}
-  optim.lr: {values: [1.0e-3, 3.0e-3, 1.0e-2, 3.0e-2, 1.0e-1, 3.0e-1]}
+  optim.lr: {values: [1.0e-4, 3.0e-4, 1.0e-3, 3.0e-3, 1.0e-2, 3.0e-2, 1.0e-1]}
   seed: {values: [0, 1, 2]}

@@ -10,11 +10,10 @@ command:
   - --module
   - ${program}
   - train
-  - --config=study.yaml
-  - --train.steps=600
+  - --config=ablation.yaml
   - ${args}
 parameters:
   model.placement: {values: [pre, post, res-post]}
   optim.warmup_steps: {values: [0, 30, 100, 300]}
-  optim.lr: {values: [5.0e-4, 1.0e-3, 2.0e-3, 4.0e-3, 8.0e-3]}
+  optim.lr: {values: [1.25e-4, 2.5e-4, 5.0e-4, 1.0e-3, 2.0e-3, 4.0e-3]}
   seed: {values: [0, 1, 2]}

@@ -47,10 +47,12 @@ class Attention(Branch):
         self.fused_attn = use_fused_attn()  # timm's switch, which `exportable=True` turns off
 
         cosine = design.qk_norm == "cosine"
-        self.scale = 1.0 if cosine else self.head_dim**-0.5
+        # Trained queries and keys line up, so logits grow with the head size itself: √(base size) / size.
+        self.scale = 1.0 if cosine else (self.head_dim * design.ratios.head_dim) ** -0.5
         self.logit_scale = nn.Parameter(torch.full((num_heads,), math.log(10))) if cosine else None
-        self.q_norm = design.make_norm("none" if cosine else design.qk_norm, self.head_dim)
-        self.k_norm = design.make_norm("none" if cosine else design.qk_norm, self.head_dim)
+        qk_norm, base_dim = "none" if cosine else design.qk_norm, round(self.head_dim / design.ratios.head_dim)
+        self.q_norm = design.make_norm(qk_norm, self.head_dim, base_dim=base_dim)
+        self.k_norm = design.make_norm(qk_norm, self.head_dim, base_dim=base_dim)
 
         # None, not an Identity, on which peft would fail when it looks for layers by this name.
         self.proj_l = HeadMixing(num_heads, num_heads) if talking_heads else None

@@ -51,6 +51,7 @@ class TimeEmbedding(nn.Module):
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.mlp = nn.Sequential(nn.Linear(TIME_FEATURES, dim), nn.SiLU(), nn.Linear(dim, dim))
+        vars(self.mlp[0])["has_fixed_inputs"] = True  # as many at every width
 
     def forward(self, images: Tensor, t: Tensor | float | None) -> Tensor:
         return self.mlp(_time_features(images, t))

@@ -110,3 +110,19 @@ def zeroes(name: str, role: WeightRole) -> bool:
         weight = torch.randn(8, 8)
         INITS[name].plugin(weight, info)
     return not weight.any()
+
+
+@torch.no_grad()
+def depends_on_depth(name: str) -> bool:
+    """Returns whether an init treats a branch's weights differently in another block, or at another depth."""
+
+    def initialized(part: str, index: int, depth: int) -> Tensor:
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            weight = torch.randn(8, 8)
+            INITS[name].plugin(
+                weight, WeightInfo("hidden", part, 8, 8, index, depth, 2 * depth, 2, part in ("out", "fc2"))
+            )
+        return weight
+
+    return any(not initialized(part, 1, 2).equal(initialized(part, 4, 5)) for part in ("q", "k", *VALUE_PATH))

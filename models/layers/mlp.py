@@ -16,7 +16,7 @@ def _hidden_width(dim: int, mlp_ratio: float) -> int:
     return int(dim * mlp_ratio)
 
 
-def _activation(name: str) -> nn.Module:
+def activation(name: str) -> nn.Module:
     try:
         return get_act_layer(name)()
     except (KeyError, TypeError):
@@ -32,7 +32,7 @@ class Mlp(Branch):
         hidden = _hidden_width(plan.dim, mlp_ratio)
         super().__init__(plan, hidden)
         self.fc1 = nn.Linear(plan.dim, hidden)
-        self.act = _activation(act_layer)
+        self.act = activation(act_layer)
         self.drop = nn.Dropout(drop)
         self.fc2 = nn.Linear(hidden, plan.dim)
         self.fc1_bias, self.act_bias, self.fc2_bias = (plan.fixup_bias() for _ in range(3))
@@ -75,7 +75,7 @@ class ConvMlp(Branch):
         hidden = _hidden_width(plan.dim, mlp_ratio)
         self.dw = DepthwiseConv(plan.dim, kernel_size, dilation)
         self.fc1 = nn.Linear(plan.dim, hidden)
-        self.act = _activation(act_layer)
+        self.act = activation(act_layer)
         self.grn = GlobalResponseNorm(hidden) if plan.design.grn else nn.Identity()
         self.fc2 = nn.Linear(hidden, plan.dim)
         self.dw_bias, self.fc1_bias, self.act_bias, self.fc2_bias = (plan.fixup_bias() for _ in range(4))

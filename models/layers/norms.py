@@ -26,6 +26,7 @@ def register_norm(name: str) -> Callable[[Factory], Factory]:
     """Registers a module that is built as `Norm(dim)` and acts on the last axis.
 
     Its further keyword arguments can be set through `norm_args`, and its `eps` through `norm_eps`.
+    If it takes `base_dim`, that is its width in the model's base.
 
     Args:
         name: What the option `norm` calls it.
@@ -130,15 +131,25 @@ class ScaleNorm(Norm):
     has_bias = False
     probe_names: ClassVar[dict[str, str]] = {"g": "scalenorm_g"}
 
-    def __init__(self, dim: int, eps: float | None = None, affine: bool = True, g_init: float | None = None) -> None:
+    def __init__(
+        self,
+        dim: int,
+        eps: float | None = None,
+        affine: bool = True,
+        g_init: float | None = None,
+        base_dim: int | None = None,
+    ) -> None:
         super().__init__(dim, eps, affine)
-        self.g = nn.Parameter(torch.full((1,), math.sqrt(dim) if g_init is None else float(g_init)))
+        # g keeps the base's size, so that an update changes it by the same share at every width.
+        self.g = nn.Parameter(torch.full((1,), math.sqrt(base_dim or dim) if g_init is None else float(g_init)))
+        self.multiplier = math.sqrt(dim / (base_dim or dim))
 
     def gain(self) -> Tensor:
         return self.g
 
     def normalize(self, x: Tensor) -> Tensor:
-        return x * (self.g / torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(self.eps))
+        g = self.g if self.multiplier == 1 else self.g * self.multiplier
+        return x * (g / torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(self.eps))
 
 
 @register_norm("dyt")
@@ -304,7 +315,7 @@ def takes_argument(name: str, argument: str) -> bool:
     """Returns whether `norm_args` can hand this argument to the norm. Those with an option of their own it cannot."""
     factory = NORMS[name]
     _, *parameters = inspect.signature(factory).parameters.values()
-    own_option = {"eps", *["affine"] * _is_built_in(factory), *["groups"] * (factory is GroupNorm)}
+    own_option = {"eps", "base_dim", *["affine"] * _is_built_in(factory), *["groups"] * (factory is GroupNorm)}
     takes_any = factory is not NoNorm and any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     return argument not in own_option and (takes_any or argument in (parameter.name for parameter in parameters))
 
@@ -331,6 +342,7 @@ def create_norm(
     affine: bool = True,
     single_token: bool = False,
     norm_args: Mapping[str, Any] | None = None,
+    base_dim: int | None = None,
 ) -> nn.Module:
     """Builds a norm over the last axis.
 
@@ -342,6 +354,7 @@ def create_norm(
         affine: False drops a built-in norm's γ and β.
         single_token: Whether it will see one token an image, which some norms cannot normalise.
         norm_args: Its own hyperparameters, such as `{"alpha_init": 0.8}` for `dyt`.
+        base_dim: Its width in the base of a model that has `base_width`. By default, `dim`.
     """
     name = NORMS.resolve(name)
     factory = NORMS[name]
@@ -358,6 +371,8 @@ def create_norm(
         if factory is not GroupNorm:
             raise ValueError(f"The norm {name!r} has no groups to set.")
         arguments["groups"] = groups
+    if "base_dim" in inspect.signature(factory).parameters:
+        arguments["base_dim"] = base_dim or dim
     norm: Any = factory(dim, **arguments)
     if not isinstance(norm, nn.Module):
         raise ValueError(f"The norm {name!r} must build an nn.Module, but gave {type(norm).__name__}.")
@@ -377,7 +392,7 @@ def create_norm(
         )
     # Lets describe(), swap_norms() and the init rules find norms of any class, and rebuild them.
     vars(norm)["normzoo_kind"] = name
-    vars(norm)["normzoo_site"] = {"dim": dim, "affine": affine, "single_token": single_token}
+    vars(norm)["normzoo_site"] = {"dim": dim, "affine": affine, "single_token": single_token, "base_dim": base_dim}
     return norm
 
 

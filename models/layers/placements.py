@@ -74,6 +74,13 @@ def register_placement(name: str) -> Callable[[Placement], Placement]:
     return register
 
 
+def slots_at(placement: str, site: Site) -> Slots:
+    slots = PLACEMENTS[placement](site)
+    if not isinstance(slots, Slots):
+        raise ValueError(f"The placement {placement!r} must return normzoo.Slots, but gave {slots!r}.")
+    return slots
+
+
 @register_placement("pre")
 def pre(site: Site) -> Slots:
     """x + F(N(x))"""

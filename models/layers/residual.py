@@ -84,6 +84,7 @@ class Residual(nn.Module):
         design, slots = plan.design, branches[0].slots
         self.reads_context = any(branch.reads_context for branch in branches)
         self.skip = slots.skip
+        self.branch_scale = 1 / design.ratios.depth if plan.index <= design.depth else 1.0  # CompleteP
         self.input_scale: float | Tensor | None = None if slots.input_scale == 1 else slots.input_scale
         self.before = design.make_norm(
             design.norm_in(slots.before),
@@ -121,7 +122,7 @@ class Residual(nn.Module):
             update = block_gate(branch.gate(branch.fixup_gain(branch.after(update))))
             if len(modulations) > 2:
                 update = update * modulations[2 + position]
-            out = out + branch.drop_path(update)
+            out = out + branch.drop_path(update if self.branch_scale == 1 else update * self.branch_scale)
         return self.sum(out)
 
 

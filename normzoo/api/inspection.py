@@ -17,7 +17,7 @@ from ..experiments.forecast import RELIABILITY
 from ..experiments.variants import inspect_variants, plan_variants
 from ..files import user_path, write_text
 from ..reports.figures import inspection_figure
-from ..reports.inspection_tables import depth_frame, inspection_text, variant_frame
+from ..reports.inspection_tables import coordinate_frame, coordinate_text, depth_frame, inspection_text, variant_frame
 from ..reports.page import data_url
 from ..runs.folder import fresh_folder, strict
 from ..runs.records import FORMAT_VERSION
@@ -35,6 +35,7 @@ class Inspection:
     by_depth: pd.DataFrame = field(repr=False)  # a row for each variant and block, with medians over the seeds
     figure: Figure = field(repr=False)
     refused: dict[str, str]  # why each variant was left out
+    coordinates: pd.DataFrame = field(repr=False)  # with `coord_check`, a row for each variant, site and width
 
     def _repr_html_(self) -> str:
         return f'{self.variants.to_html(index=False)}<img src="{data_url(self.figure)}" alt="Probes by depth">'
@@ -50,6 +51,7 @@ def inspect(
     sharpness: bool | None = None,
     lr_range: bool = False,
     lr_steps: int = 200,
+    coord_check: bool = False,
     out: PathLike | None = None,
 ) -> Inspection:
     """Measures a model at initialisation, with variants side by side. Prints the result, and writes it.
@@ -63,6 +65,7 @@ def inspect(
         sharpness: Whether to measure it. By default, where that takes seconds.
         lr_range: Whether also to ramp the learning rate, and forecast the largest stable one.
         lr_steps: The ramp's length. Each of the forecast's four runs is two fifths of it.
+        coord_check: Whether also to check that a few updates change the activations alike at every width.
         out: The folder for `inspect.json` and `inspect.png`. By default, a fresh one under `runs/`.
     """
     for name, value, least in (("seeds", seeds, 1), ("images", images, 2), ("lr_steps", lr_steps, 20)):
@@ -71,14 +74,21 @@ def inspect(
     values = {key: [each] if isinstance(each, str) else list(each) for key, each in (compare or {}).items()}
     axes = {key: [to_text(value) for value in each] for key, each in values.items()}
     with borrowing_process_settings():
-        planned = plan_variants(as_source(model), _is_model_name(model), as_overrides(overrides), axes, lr_range)
-        result = inspect_variants(planned, seeds, images, sharpness, lr_steps if lr_range else None)
+        planned = plan_variants(
+            as_source(model), _is_model_name(model), as_overrides(overrides), axes, lr_range, coord_check
+        )
+        result = inspect_variants(planned, seeds, images, sharpness, lr_steps if lr_range else None, coord_check)
     variants, size = result["variants"], next(iter(planned.plans.values())).inputs.size
 
     say(
         f"At initialisation, on {result['images']} images of {result['inputs']} at {size} px; medians of {seeds} seeds."
     )
     say(f"\n{inspection_text(variants)}")
+    if coord_check:
+        say(coordinate_text(variants))
+    for label, plan in planned.plans.items():
+        if plan.proxy:
+            say(f"{label} is {plan.proxy}.")
     for label, reason in planned.refused.items():
         say(f"Left out {label}: {reason}")
     if sharpness is None and all(variant["sharpness"] is None for variant in variants.values()):
@@ -91,7 +101,9 @@ def inspect(
     write_text(folder / "inspect.json", json.dumps(strict({"format_version": FORMAT_VERSION, **result}), indent=2))
     figure.savefig(folder / "inspect.png")
     say(f"Wrote {folder / 'inspect.json'} and {folder / 'inspect.png'}")
-    return Inspection(folder, variant_frame(variants), depth_frame(variants), figure, planned.refused)
+    return Inspection(
+        folder, variant_frame(variants), depth_frame(variants), figure, planned.refused, coordinate_frame(variants)
+    )
 
 
 def _is_model_name(model: Source) -> bool:

@@ -65,13 +65,18 @@ class Sweep:
         return frame(self._report.block_rows)
 
     @property
+    def scale(self) -> pd.DataFrame:
+        """Each design on each rung, in the columns of `report-scale.csv`. Empty unless the arms differ in scale."""
+        return frame(self._report.rows.get("scale", []))
+
+    @property
     def notes(self) -> list[str]:
         """What a reader must know before quoting `arms`."""
         return list(self._report.notes)
 
     @property
     def figures(self) -> dict[str, Figure]:
-        """The report's `loss_by_rate`, `map` and `by_depth`."""
+        """The report's `loss_by_rate`, `map`, `by_depth` and `scale`."""
         return dict(self._report.figures)
 
     @property

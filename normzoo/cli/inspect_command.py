@@ -32,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=200,
         help="the ramp's length (default: 200); each of the forecast's four runs is two fifths of it",
     )
+    parser.add_argument(
+        "--coord-check", action="store_true", help="also check that the design scales rightly with the width"
+    )
     parser.add_argument("--out", help="a folder for inspect.json and inspect.png (default: a fresh one under runs/)")
 
 
@@ -44,6 +47,7 @@ def run(args: argparse.Namespace, overrides: list[str]) -> int:
     compare: dict[str, list[str]] = {}
     for key, _, values in (text.partition("=") for text in args.compare):
         compare.setdefault(key, []).extend(value.strip() for value in re.split(r",(?![^\[]*\])", values) if value)
-    options = {name: getattr(args, name) for name in ("seeds", "images", "sharpness", "lr_range", "lr_steps", "out")}
+    names = ("seeds", "images", "sharpness", "lr_range", "lr_steps", "coord_check", "out")
+    options = {name: getattr(args, name) for name in names}
     inspect(model_name or Path(args.config), overrides, compare=compare, **options)
     return 0

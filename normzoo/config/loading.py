@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import SettingError, UserError
+from ..models.base_size import BASE_OPTIONS
 from ..models.options import OPTION_NAMES, SIZE_LISTS, canonical_arguments
 from ..names import as_switch, choose
 from .layers import COMMAND_LINE, Layer, parse_layer, parse_overrides, read_layer, to_text
@@ -145,7 +146,7 @@ def _preset(name: Any, folder: Path, origin: str) -> Iterator[tuple[Layer, str]]
         return
     path = find_file(str(name), folder, PRESETS, f"preset (in {origin})", bare_names_are_packaged=True)
     layer = read_layer(path)
-    options = {f"model.{option}" for option in OPTION_NAMES}
+    options = {f"model.{option}" for option in OPTION_NAMES if option not in BASE_OPTIONS}  # those are sizes
     if strangers := [key for key in layer if key not in options and not key.startswith(f"{NORM_ARGS}.")]:
         raise UserError(f"{path}: a preset sets the zoo's options only, and {strangers[0]} is not one.")
     timm_spellings = {f"model.{name}" for name in ("norm_layer", "init_values", "ls_init_value", "use_grn")}

@@ -273,6 +273,10 @@ class LogConfig(Section):
     """wandb's tags."""
 
 
+def _one_if_off(value: Any) -> Any:
+    return 1 if is_null(value) or (as_switch(value) is False and value not in (0, "0")) else value
+
+
 class Config(Section):
     preset: Annotated[str | None, OFF] = None
     """A published method from `normzoo list presets`, or a preset file. It sets the zoo's options only."""
@@ -280,6 +284,9 @@ class Config(Section):
     """Written by normzoo: this preset is already in the `model` keys, so `preset` is only a label."""
     imports: Annotated[list[str], LISTED] = []
     """Modules or `.py` files to import first, which register your own norms and other plug-ins."""
+    proxy: Annotated[Annotated[Positive, Field(ge=1)], BeforeValidator(_one_if_off)] = 1.0
+    """Train the model at this fraction of its width, 8 for an eighth, scaled so that the other keys mean what they
+    mean at full width. See [proxies.md](proxies.md)."""
     seed: Whole = 0
     """Decides the initial weights, the order of the data and all augmentation."""
     out: Annotated[PathText | None, UNSET] = None
@@ -326,7 +333,7 @@ KEYS = (
     *(key for key in Config.model_fields if key not in SECTIONS),
     *(f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields),
 )
-DEFAULTS: dict[str, Any] = {
+DEFAULTS: dict[str, Any] = {"proxy": 1.0} | {
     f"{name}.{key}": field.default
     for name, section in SECTIONS.items()
     for key, field in section.model_fields.items()

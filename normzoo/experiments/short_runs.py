@@ -41,13 +41,18 @@ class _Curve(Observer):
         self.line.show(stats.step, self.title)
 
 
-def train_briefly(plan: Plan, data: Data, lrs: Sequence[float], title: str) -> ShortRun:
-    """Trains with the config's own optimiser, clipping, batch and augmentation, a step for each learning rate."""
+def brief_state(plan: Plan, data: Data) -> TrainState:
+    """Returns a fresh state, without what pays only in a long run."""
     plan = replace(plan, config=plan.config.updated("train", compile=False, ema=None))
     accelerator = create_accelerator(plan.config.train)
-    state = TrainState(
+    return TrainState(
         plan, data, create_trainable_model(plan.config, plan.source, plan.inputs, data.classes), accelerator
     )
+
+
+def train_briefly(plan: Plan, data: Data, lrs: Sequence[float], title: str) -> ShortRun:
+    """Trains with the config's own optimiser, clipping, batch and augmentation, a step for each learning rate."""
+    state = brief_state(plan, data)
     # Without validation, a tenth of so short a run would be too few batches to tell a gain from noise.
     detector, curve = FailureDetector(state.prior, len(lrs), window=max(2, len(lrs) // 4)), _Curve(title, len(lrs))
     with curve.line:

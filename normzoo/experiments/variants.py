@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from ..config.layers import parse_overrides
@@ -11,6 +12,7 @@ from ..data.dataset import Data, load_data
 from ..errors import UserError
 from ..training import hardware
 from ..training.resolve import Plan, is_refusal, resolve
+from .coordinate_check import check_applies, coordinate_check
 from .forecast import forecast
 from .inspection import affordable_images, inspect_at_initialization, sharpness_is_quick
 from .lr_range import ramp
@@ -31,14 +33,15 @@ def plan_variants(
     is_model_name: bool,
     overrides: Sequence[str],
     compare: Mapping[str, Sequence[str]],
-    will_train: bool,
+    lr_range: bool,
+    coord_check: bool = False,
 ) -> Variants:
     """Returns a plan for each combination of `compare`'s values, on a config or on a model's name."""
     for key, values in compare.items():
         if not values:
             raise UserError(f"--compare takes KEY=A,B, as in model.placement=pre,post; {key!r} has no values.")
-        if key.startswith(("optim.", "train.")) and not will_train:
-            raise UserError(f"--compare {key} changes nothing at initialisation; it needs --lr-range.")
+        if key.startswith(("optim.", "train.")) and not (lr_range or coord_check):
+            raise UserError(f"--compare {key} changes nothing at initialisation; it needs --lr-range or --coord-check.")
     if (count := math.prod(map(len, compare.values()))) > MAX_VARIANTS:
         raise UserError(f"--compare makes {count} variants; at most {MAX_VARIANTS} fit side by side.")
 
@@ -58,15 +61,22 @@ def plan_variants(
             refused[label] = str(error)
     if not plans:
         raise UserError(next(iter(refused.values())))
-    if will_train and not has_data:
+    for plan in plans.values() if coord_check else ():
+        check_applies(plan)
+    if lr_range and not has_data:
         raise UserError("--lr-range trains briefly, and needs data: add --data.name=cifar10, say, or use --config.")
     return Variants(plans, refused, has_data)
 
 
 def inspect_variants(
-    planned: Variants, seeds: int, images: int | None, sharpness: bool | None, lr_steps: int | None
+    planned: Variants,
+    seeds: int,
+    images: int | None,
+    sharpness: bool | None,
+    lr_steps: int | None,
+    coord_check: bool = False,
 ) -> dict[str, Any]:
-    """Returns the content of `inspect.json`. Without `lr_steps` nothing is trained."""
+    """Returns the content of `inspect.json`. With `lr_steps` it has the ramp and the forecast."""
     plans, loaded, variants = planned.plans, dict[str, Data](), {}
     first = next(iter(plans.values()))
     device = hardware.use_machine(first.config.train.threads or 1)
@@ -83,6 +93,9 @@ def inspect_variants(
             raise UserError(f"There are only {len(data.train)} training images; lower --images or train.batch_size.")
         variants[label] = inspect_at_initialization(plan, data, seeds, images, sharpness, device)
         variants[label]["config"] = stored if planned.has_data else {"model": stored["model"]}
+        variants[label]["proxy"] = plan.proxy and asdict(plan.proxy)
+        if coord_check:
+            variants[label]["coord_check"] = coordinate_check(plan, data, seeds, images)
         if lr_steps and data is not None:
             variants[label]["lr_range"] = ramp(plan, data, lr_steps)
             variants[label]["forecast"] = forecast(plan, data, 2 * lr_steps // 5)

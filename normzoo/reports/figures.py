@@ -81,10 +81,24 @@ def heat_map_figure(run: RunRecord) -> Figure | None:
     return figure
 
 
+def _draw_coordinates(panels: Sequence[Any], checks: Sequence[dict[str, Any]]) -> None:
+    """Draws a line for each site, relative to its geometric mean, so that level lines coincide."""
+    for axes, kind, title in zip(panels, ("scaled", "plain"), ("with base_width", "without"), strict=False):
+        for check, style in zip(checks, styles(), strict=False):
+            for changes in check[kind]["changes"].values():
+                if all(0 < change < math.inf for change in changes):
+                    axes.plot(check["widths"], changes / np.exp(np.log(changes).mean()), alpha=0.6, **style)
+        axes.set(title=title, xlabel="width", ylabel="each site's relative change", yscale="log", ylim=(0.1, 10))
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(checks[0]["widths"], map(str, checks[0]["widths"]))
+        axes.grid(alpha=0.25)
+
+
 def inspection_figure(variants: Mapping[str, dict[str, Any]]) -> Figure:
     """Lines are medians over the seeds, and bands their range."""
     first = next(iter(variants.values()))
-    figure, panels = create_panels(len(first["by_depth"]) + ("lr_range" in first), height=3.0)
+    count = len(first["by_depth"]) + 2 * ("coord_check" in first) + ("lr_range" in first)
+    figure, panels = create_panels(count, height=3.0)
     for probe, axes in zip(first["by_depth"], panels, strict=False):
         for variant, style in zip(variants.values(), styles(), strict=False):
             values, blocks = variant["by_depth"][probe], range(len(variant["blocks"]))
@@ -95,6 +109,8 @@ def inspection_figure(variants: Mapping[str, dict[str, Any]]) -> Figure:
         if high - low < 0.01 * high:  # a level line, whose rounding errors would fill the panel
             axes.set_ylim(0.95 * low, 1.05 * high)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if "coord_check" in first:
+        _draw_coordinates(panels[len(first["by_depth"]) :], [variant["coord_check"] for variant in variants.values()])
     if "lr_range" in first:
         axes, ramps = panels[-1], [variant["lr_range"] for variant in variants.values()]
         for ramp, style in zip(ramps, styles(), strict=False):

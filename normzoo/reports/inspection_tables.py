@@ -1,5 +1,6 @@
 """The variants of `inspect.json` as tables."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,9 +24,51 @@ def variant_frame(variants: Variants) -> pd.DataFrame:
             "failed_at": forecast["failed_at"],
         }
 
+    def scaling(variant: dict[str, Any]) -> dict[str, Any]:
+        return {"scales_rightly": variant["coord_check"]["scaled"]["is_flat"]} if "coord_check" in variant else {}
+
     return frame(
-        [{"variant": label, **{k: v[k] for k in _SCALARS}, **learning_rates(v)} for label, v in variants.items()]
+        [
+            {"variant": label, **{k: v[k] for k in _SCALARS}, **learning_rates(v), **scaling(v)}
+            for label, v in variants.items()
+        ]
     )
+
+
+def coordinate_frame(variants: Variants) -> pd.DataFrame:
+    checks = {label: variant["coord_check"] for label, variant in variants.items() if "coord_check" in variant}
+    rows = [
+        (label, kind == "scaled", site, width, change, check[kind]["slopes"][site])
+        for label, check in checks.items()
+        for kind in ("scaled", "plain")
+        for site, changes in check[kind]["changes"].items()
+        for width, change in zip(check["widths"], changes, strict=True)
+    ]
+    return pd.DataFrame(rows, columns=["variant", "has_base", "site", "width", "change", "slope"])
+
+
+def coordinate_text(variants: Variants) -> str:
+    def slope(result: dict[str, Any], site: str) -> str | None:
+        value = result["slopes"].get(site)
+        return None if value is None else "none" if math.isnan(value) else f"{value:+.2f}"
+
+    def outcome(result: dict[str, Any]) -> str:
+        site = result["worst_site"]
+        if site is None or math.isnan(result["slopes"][site]):
+            return f"not measured, because {site or 'every change'} is 0 or not finite; try another optim.lr"
+        return "flat" if result["is_flat"] else f"NOT flat, worst at {site}"
+
+    parts = []
+    for label, variant in variants.items():
+        check = variant["coord_check"]
+        scaled, plain, widths = check["scaled"], check["plain"], ", ".join(map(str, check["widths"]))
+        rows = [(site, slope(scaled, site), slope(plain, site)) for site in scaled["slopes"] | plain["slopes"]]
+        parts += [
+            text_table((f"Coordinate check: {label}", "with base_width", "without"), rows),
+            f"Slopes of log change against log width, after {check['steps']} updates at widths {widths}; 0 is right.",
+            f"With base_width, as in a proxy: {outcome(scaled)}. Without it: {outcome(plain)}.\n",
+        ]
+    return "\n".join(parts)
 
 
 def depth_frame(variants: Variants) -> pd.DataFrame:

@@ -13,6 +13,8 @@ from ..terminal import say
 from .analysis import Analysis
 from .drawing import png
 from .frames import Row, to_csv
+from .ladder import Ladder
+from .ladder_report import ladder_figure, ladder_rows, ladder_tables
 from .ownership import write_report_files
 from .page import data_url, render
 from .sweep_figures import MAX_ARMS, depth_figure, map_figure, rate_figure
@@ -30,9 +32,11 @@ class SweepReport:
     def __init__(self, analysis: Analysis, default_title: str) -> None:
         self.analysis = analysis
         self.title = analysis.name or default_title
-        self.rows = records(analysis)
+        self._ladder = Ladder(analysis)
+        self.rows = records(analysis) | ({"scale": ladder_rows(self._ladder)} if self._ladder.rungs else {})
         self.notes = notes(analysis)
         self._summary, self._details = arm_table(analysis), detail_tables(analysis)
+        self._scale = ladder_tables(self._ladder)
 
     @functools.cached_property
     def block_rows(self) -> list[Row]:
@@ -41,7 +45,8 @@ class SweepReport:
     @functools.cached_property
     def figures(self) -> dict[str, Figure]:
         drawn = {"loss_by_rate": rate_figure, "map": map_figure, "by_depth": depth_figure}
-        return {name: figure for name, draw in drawn.items() if (figure := draw(self.analysis)) is not None}
+        figures = {name: draw(self.analysis) for name, draw in drawn.items()} | {"scale": ladder_figure(self._ladder)}
+        return {name: figure for name, figure in figures.items() if figure is not None}
 
     def page(self) -> str:
         return render(
@@ -49,6 +54,7 @@ class SweepReport:
             title=self.title,
             method=METHOD,
             summary=self._summary,
+            scale=self._scale,
             details=self._details,
             notes=self.notes,
             figures={name: data_url(figure) for name, figure in self.figures.items()},
@@ -59,10 +65,13 @@ class SweepReport:
         """Writes the page, and the other files beside it under its name. Prints the main table."""
         tables, summary = self.rows | {"blocks": self.block_rows}, self._summary
         beside = {page.with_name(f"{page.stem}-{name}.csv"): to_csv(rows) for name, rows in tables.items()}
-        beside[page.with_suffix(".md")] = _markdown(self.title, summary, self.notes, self._details)
+        beside[page.with_suffix(".md")] = _markdown(self.title, summary, self.notes, [*self._scale, *self._details])
         write_report_files(page, self.page(), beside)
 
-        say("\n".join(["", text_table(summary.header, summary.cells), "", METHOD, *self.notes, ""]))
+        say(f"\n{text_table(summary.header, summary.cells)}")
+        for table in self._scale:
+            say(f"\n{table.title}:\n{text_table(table.header, table.cells)}")
+        say("\n".join(["", METHOD, *self.notes, ""]))
         say(f"Wrote {page}, with {page.stem}.md and {page.stem}-{{{','.join(tables)}}}.csv beside it.")
         if wandb is not None:  # without the blocks, which are too many for a table there
             tracker = Tracker(wandb.model_copy(update={"name": f"{self.title} report"}), {}, page.parent, "report")

@@ -31,7 +31,7 @@ class Table:
         return "\n".join([header, "|---" * len(self.header) + "|", *rows])
 
 
-def _number(value: float | None, spec: str = "g") -> str:
+def format_number(value: float | None, spec: str = "g") -> str:
     return "" if value is None else format(value, spec)
 
 
@@ -47,7 +47,7 @@ def format_percent(value: Estimate | None) -> str:
     )
 
 
-def format_stable_rate(curve: Curve) -> str:
+def format_stable_lr(curve: Curve) -> str:
     if curve.largest_stable_lr is None:
         return "" if curve.is_stable_throughout else "none"
     return f"{'≥ ' if curve.is_stable_throughout else ''}{curve.largest_stable_lr:g}"
@@ -73,14 +73,14 @@ def arm_table(analysis: Analysis) -> Table:
             "best loss": format_interval(arm.best.loss) if arm.best else "missing",
             **_comparison(analysis, arm),
             "accuracy": format_percent(arm.best.top1 if arm.best else None),
-            "at rate": _number(arm.best.lr if arm.best else None),
+            "at rate": format_number(arm.best.lr if arm.best else None),
             "at warmup": str(arm.best.warmup_steps) if arm.best and len(arm.curves) > 1 else "",
-            "LR sensitivity": _number(arm.lr_sensitivity, "#.3g"),
-            "largest stable rate": format_stable_rate(arm.whole),
-            "shortest warmup": _number(arm.shortest_warmup, "d"),
+            "LR sensitivity": format_number(arm.lr_sensitivity, "#.3g"),
+            "largest stable rate": format_stable_lr(arm.whole),
+            "shortest warmup": format_number(arm.shortest_warmup, "d"),
             "failed": f"{arm.failed}/{arm.scored}",
             "missing": str(len(arm.results) - arm.scored or ""),
-            "spikes, %": _number(mean_spike_score(arm.results), ".2f"),
+            "spikes, %": format_number(mean_spike_score(arm.results), ".2f"),
         }
         for arm in analysis.arms
     ]
@@ -94,9 +94,9 @@ def detail_tables(analysis: Analysis) -> list[Table]:
             title: arm.name,
             "warmup": str(warmup),
             "best loss": format_interval(curve.best.loss) if curve.best else "missing",
-            "at rate": _number(curve.best.lr if curve.best else None),
-            "LR sensitivity": _number(curve.lr_sensitivity, "#.3g"),
-            "largest stable rate": format_stable_rate(curve),
+            "at rate": format_number(curve.best.lr if curve.best else None),
+            "LR sensitivity": format_number(curve.lr_sensitivity, "#.3g"),
+            "largest stable rate": format_stable_lr(curve),
         }
         for arm in analysis.arms
         for warmup, curve in arm.curves.items()
@@ -106,12 +106,12 @@ def detail_tables(analysis: Analysis) -> list[Table]:
         {
             title: arm.name,
             "warmup": str(point.warmup_steps),
-            "rate": _number(point.lr),
+            "rate": format_number(point.lr),
             "loss": format_interval(point.loss) or "missing",
             "accuracy": format_percent(point.top1),
             "failed": f"{point.failed}/{len(point.losses)}",
             "missing": str(point.missing or ""),
-            "spikes, %": _number(mean_spike_score(point.results), ".2f"),
+            "spikes, %": format_number(mean_spike_score(point.results), ".2f"),
             **_comparison(analysis, arm, point),
         }
         for arm, point in analysis.points

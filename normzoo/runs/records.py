@@ -68,6 +68,20 @@ class PostMortem:
 
 
 @dataclass(frozen=True)
+class Proxy:
+    """What a proxy stands for."""
+
+    of: str  # the model's name
+    width: int
+    full_width: int
+    flops_share: float | None  # None where they cannot be counted
+
+    def __str__(self) -> str:
+        share = f", at {100 * self.flops_share:.2g}% of its FLOPs" if self.flops_share else ""
+        return f"a proxy of {self.of}, of width {self.width} for {self.full_width}{share}"
+
+
+@dataclass(frozen=True)
 class Summary:
     """`summary.json`. A run without that file is `unfinished`."""
 
@@ -80,6 +94,8 @@ class Summary:
     post_mortem: PostMortem | None = None
     blocks: list[str] = field(default_factory=list)
     parameters: int | None = None
+    flops_per_image: int | None = None  # of a forward pass
+    proxy: Proxy | None = None
     seconds: float | None = None
     images_per_second: float | None = None
     design: dict[str, Any] | None = None
@@ -98,6 +114,7 @@ class Summary:
     def to_json(self) -> dict[str, Any]:
         own = {key: value for key, value in vars(self).items() if key != "metrics" and (value or key != "error")}
         own |= {"post_mortem": self.post_mortem and self.post_mortem.to_json(), "objective": self.objective}
+        own["proxy"] = self.proxy and asdict(self.proxy)
         return {"format_version": FORMAT_VERSION, "status": self.status, "step": self.step, **self.metrics, **own}
 
     @classmethod
@@ -105,6 +122,7 @@ class Summary:
         names = {each.name for each in fields(cls)}
         own = {key: value for key, value in content.items() if key in names}
         own["post_mortem"] = content.get("post_mortem") and PostMortem.from_json(content["post_mortem"])
+        own["proxy"] = content.get("proxy") and Proxy(**content["proxy"])
         return cls(
             metrics={k: v for k, v in content.items() if k not in {*names, "format_version", "objective"}}, **own
         )

@@ -60,15 +60,17 @@ class BlockParameters:
 
     def read_gradients(self, optimizer: Optimizer | None) -> Readings:
         # A fused optimiser under a GradScaler is handed gradients that are still scaled.
-        scale = getattr(optimizer, "grad_scale", None)
-        eps = optimizer.param_groups[0].get("eps") if optimizer is not None else None
+        scale = float(getattr(optimizer, "grad_scale", None) or 1.0)
+        groups = optimizer.param_groups if optimizer is not None and "betas" in optimizer.defaults else []
+        eps = {p: g["eps"] for g in groups if isinstance(g.get("eps"), float) and g["eps"] > 0 for p in g["params"]}
         readings: Readings = defaultdict(dict)
         for label, parameters in self.groups.items():
-            if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
-                norm = _joint_magnitude(gradients) / (1.0 if scale is None else float(scale))
-                readings["grad_norm"][label] = norm
-                if isinstance(eps, float) and eps > 0 and optimizer is not None and "betas" in optimizer.defaults:
-                    readings["grad_rms_over_eps"][label] = norm / sum(g.numel() for g in gradients) ** 0.5 / eps
+            norms = {p: magnitude(p.grad) / scale for p in parameters if p.grad is not None}
+            if norms:
+                readings["grad_norm"][label] = math.hypot(*norms.values())
+            if over_eps := {p: norm / eps[p] for p, norm in norms.items() if p in eps}:
+                count = sum(parameter.numel() for parameter in over_eps)
+                readings["grad_rms_over_eps"][label] = math.hypot(*over_eps.values()) / count**0.5
         return readings
 
     def copy_matrices(self) -> dict[nn.Parameter, Tensor]:

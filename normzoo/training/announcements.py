@@ -20,6 +20,8 @@ def announce(recorder: RunRecorder, plan: Plan, data: Data) -> None:
     ]
     size = f"{recorder.validator.count_parameters():,} parameters"
     say(f"Model: {', '.join([plan.source.architecture, size, *choices])}")
+    if plan.proxy:
+        say(f"It is {plan.proxy}.")
     say(
         f"Data: {config.data.name}, {len(data.classes)} classes, {len(data.train):,} training and "
         f"{len(data.val):,} validation images ({data.val_name}) at {plan.inputs.size} px"

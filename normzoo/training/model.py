@@ -23,6 +23,7 @@ from ..models.swap import SWAPPED_ARCHITECTURE, swap_arguments, swap_norms
 from ..names import suggest
 from ..runs.checkpoints import list_checkpoints
 from ..runs.folder import RunFolder
+from .proxy import proxy_arguments
 
 _SHIFT_IMAGES = 16
 _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
@@ -145,7 +146,7 @@ def input_format(config: Config, source: ModelSource) -> InputFormat:
 
 
 def create_model(
-    config: ModelConfig,
+    config: Config,
     source: ModelSource,
     inputs: InputFormat,
     num_classes: int,
@@ -153,7 +154,7 @@ def create_model(
     images: Tensor | None = None,
 ) -> nn.Module:
     """`images` are for measuring what a swap of norms does to pretrained weights."""
-    arguments: dict[str, Any] = config.arguments | {"in_chans": inputs.channels}
+    arguments: dict[str, Any] = config.model.arguments | {"in_chans": inputs.channels}
     swap = None if source.is_zoo else _take_swap(arguments)
     if arguments.setdefault("num_classes", num_classes) != num_classes:
         raise OptionError(
@@ -164,7 +165,9 @@ def create_model(
     if source.weights_file:
         from_file = {"file": source.weights_file, "source": None}
         arguments["pretrained_cfg_overlay"] = arguments.get("pretrained_cfg_overlay", {}) | from_file
-    model = timm.create_model(source.name, pretrained=load_weights and bool(config.pretrained), **arguments)
+    if config.proxy != 1:
+        arguments |= proxy_arguments(timm.create_model(source.name, device="meta", **arguments), config.proxy)
+    model = timm.create_model(source.name, pretrained=load_weights and bool(config.model.pretrained), **arguments)
     if swap is None or [swap] == source.saved_arguments.get("norm_swaps", [])[-1:]:  # again, it would reset DyT's α
         return model
     return swap_norms(model, **swap, images=images)
@@ -198,7 +201,7 @@ def create_trainable_model(
         images = inputs.normalize(EvalBatches(some, inputs, len(some)).build(0).images)
     torch.manual_seed(config.seed)
     try:
-        model: Any = create_model(config.model, source, inputs, len(classes), load_weights=True, images=images)
+        model: Any = create_model(config, source, inputs, len(classes), load_weights=True, images=images)
     except Exception as error:
         if not config.model.pretrained and not isinstance(error, ValueError):
             raise

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from ..config.schema import OptimConfig
 from ..errors import OptionError, RefusedCombinationError
+from ..models.mup import Factors, split_by_factors
 from ..models.structure import WEIGHT_ROLES, structure_of
 from ..names import suggest
 
@@ -60,7 +61,14 @@ def create_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
     parameter = next(model.parameters())
     if config.name in ("adam", "adamw") and parameter.device.type in ("cpu", "cuda"):
         arguments["fused"] = True
-    optimizer = create_optimizer_v2(groups, config.name, lr=config.lr, **arguments)
+    split = split_by_factors(model, groups, config.name)
+    optimizer = create_optimizer_v2([group for group, _ in split], config.name, lr=config.lr, **arguments)
+    for group, (_, factors) in zip(optimizer.param_groups, split, strict=True):
+        if factors != Factors():
+            group["lr_scale"] = group.get("lr_scale", 1.0) * factors.lr
+            group["weight_decay"] *= factors.weight_decay
+            if "eps" in group:
+                group["eps"] *= factors.eps
     if config.independent_decay:
         if not config.lr or not _decays_apart_from_gradient(config):
             raise RefusedCombinationError(

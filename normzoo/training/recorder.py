@@ -175,6 +175,8 @@ class RunRecorder(Observer):
             post_mortem=self._post_mortem,
             blocks=self.probes.prober.block_names,
             parameters=self.validator.count_parameters(),
+            flops_per_image=self.state.plan.flops_per_image or None,
+            proxy=self.state.plan.proxy,
             seconds=round(time.monotonic() - self._start_time, 1),
             images_per_second=self.progress.images_per_second,
             design=dataclasses.asdict(design) if design else None,

@@ -27,6 +27,7 @@ from ..models.catalog import MODELS
 from ..models.design import Design
 from ..models.discovery import batch_norms
 from ..models.structure import structure_of
+from ..runs.records import Proxy
 from ..stability.sharpness import NO_SYNCHRONIZED_SHARPNESS
 from ..tasks.sampling import check_guidance, choose_sampler
 from ..version import __version__
@@ -44,6 +45,7 @@ _CLASSIFICATION_ONLY = (
     "train.label_smoothing",
     "train.z_loss",
 )
+_counted_flops: dict[str, int] = {}  # so that a sweep's trials count each model once
 
 
 class Built(NamedTuple):
@@ -68,15 +70,33 @@ class Plan:
         """Returns the model without its pretrained weights, and by default without any."""
         with _blaming("model", self.origins), torch.device(device):
             num_classes = self.config.model.arguments.get("num_classes", _PLACEHOLDER_CLASSES)
-            model: Any = create_model(self.config.model, self.source, self.inputs, num_classes, load_weights=False)
+            model: Any = create_model(self.config, self.source, self.inputs, num_classes, load_weights=False)
             if self.config.train.grad_checkpointing:
                 model.set_grad_checkpointing()
         return model
 
-    @functools.cached_property
+    @property
     def flops_per_image(self) -> int:
         """Of a forward pass; 0 if they cannot be counted."""
-        return _count_flops(self.meta_model(), self.inputs)
+        key = repr(
+            (self.config.model, self.config.proxy, self.source.saved_arguments, self.inputs, self.code.fingerprint)
+        )
+        if key not in _counted_flops:
+            _counted_flops[key] = _count_flops(self.meta_model(), self.inputs)
+        return _counted_flops[key]
+
+    @property
+    def full_size(self) -> "Plan":
+        """The plan that this one is a proxy of."""
+        return replace(self, config=self.config.model_copy(update={"proxy": 1.0}))
+
+    @functools.cached_property
+    def proxy(self) -> Proxy | None:
+        if self.config.proxy == 1:
+            return None
+        full = self.full_size
+        share = self.flops_per_image / full.flops_per_image if full.flops_per_image else None
+        return Proxy(self.source.architecture, self.meta_model().width, full.meta_model().width, share)
 
     def inputs_record(self, data_record: dict[str, Any]) -> dict[str, Any]:
         """As `data.json` holds it."""
@@ -173,7 +193,7 @@ def resolve(config: Config, origins: Origins, checked: dict[str, Built] | None =
     # Whether an optimiser takes a number does not depend on its size.
     optim = {key: bool(value) if isinstance(value, float) else value for key, value in config.optim}
     optim |= dict.fromkeys(_WARMUP_FIELDS)
-    key = repr((config.model, plan.inputs, config.train.grad_checkpointing, optim, code.fingerprint))
+    key = repr((config.model, config.proxy, plan.inputs, config.train.grad_checkpointing, optim, code.fingerprint))
     checked = {} if checked is None else checked
     if key not in checked:
         checked[key] = _check_on_meta_device(plan)
@@ -254,6 +274,10 @@ def _resolve_model(config: Config, source: ModelSource, origins: Origins) -> Con
         arguments |= zoo_arguments({"norm": arguments["norm"]}, origins)
     if arguments.get("transfer") and not model.pretrained:
         raise origins.error("model.transfer", "it has no effect without model.pretrained")
+    if config.proxy != 1 and not source.is_zoo:
+        raise origins.error("proxy", f"only the zoo's models can be scaled, and {source.architecture} is timm's own")
+    if config.proxy != 1 and model.pretrained:
+        raise origins.error(["proxy", "model.pretrained"], "a proxy is narrower than the weights, so it starts afresh")
     if source.name.startswith(("local-dir:", "hf-hub:")) and "pretrained" not in model.model_fields_set:
         raise origins.error("model.name", "say whether to load its weights, with model.pretrained=true or false")
     # Pretrained weights keep their own input size, unless the recipe names another.

@@ -76,7 +76,7 @@ def open_run(path: str, step: int | None, overrides: Sequence[str] = (), allowed
         else:
             source = find_model(config.model)
             inputs = input_format(config, source)
-            model = create_model(config.model, source, inputs, len(classes), load_weights=False)
+            model = create_model(config, source, inputs, len(classes), load_weights=False)
     except Exception as error:  # timm, json and safetensors each have their own
         raise UserError(f"Cannot load the model of {folder.path}: {error}") from error
     if step is None:

@@ -18,6 +18,7 @@ from ..runs.records import Checkpoint
 from ..tasks import create_task
 from . import hardware, launcher, sharding
 from .ema import Ema
+from .gradient_norm import GradientNorm
 from .microbatches import count_microbatches
 from .optimizer import create_optimizer, group_names, regroup
 from .ranks import Ranks
@@ -30,6 +31,7 @@ EAGER_STEPS = 3
 
 class TrainState:
     def __init__(self, plan: Plan, data: Data, model: Any, accelerator: Accelerator) -> None:
+        self.plan = plan
         self.config = config = plan.config
         self.accelerator = accelerator
         self.ranks = Ranks(accelerator)
@@ -46,7 +48,7 @@ class TrainState:
         if config.train.grad_checkpointing:
             model.set_grad_checkpointing()
         self._awaits_compilation = bool(config.train.compile)
-        self.compile_key = repr((config.model, config.train, plan.code.fingerprint))
+        self.compile_key = repr((config.model, config.proxy, config.train, plan.code.fingerprint))
         self.microbatches = count_microbatches(self.structure, config.train, share)
         if not self.ranks.agree(self.microbatches):  # machines with different numbers of cores
             self.microbatches = config.train.accumulation
@@ -60,6 +62,7 @@ class TrainState:
             self.wrapped, self.optimizer = accelerator.prepare(self.model, create_optimizer(self.model, config.optim))
             # The step applies autocast, so that the model itself still runs in fp32 for the sharpness.
             accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        self.gradient_norm = GradientNorm(self.model)
         self.last_inputs: list[tuple[Tensor, ...]] = []  # the model's arguments in each microbatch of the last step
         self.running_statistics = [buffer for module in batch_norms(self.model) for buffer in module.buffers()]
         self.ema = Ema(self.model, config.train.ema) if config.train.ema else None

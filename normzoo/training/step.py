@@ -54,7 +54,7 @@ def train_step(state: TrainState, examples: Examples, lr: float) -> StepStats:
     # The step's one read from the device.
     accelerator.unscale_gradients()
     parameters = [parameter for parameter in state.model.parameters() if parameter.grad is not None]
-    norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+    norm = state.gradient_norm(parameters)
     losses = accelerator.reduce(torch.stack([loss, state.prior.batch_loss(examples)]), "mean")
     mean_loss, prior_loss, grad_norm = torch.cat([losses, full_tensor(norm)[None]]).tolist()
 

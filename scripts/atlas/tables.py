@@ -8,7 +8,7 @@ from studies import STUDIES, Study
 from trial_files import read_arms
 
 from normzoo.reports.analysis import Point, verdict
-from normzoo.reports.sweep_tables import Table, format_interval, format_percent, format_stable_rate
+from normzoo.reports.sweep_tables import Table, format_interval, format_percent, format_stable_lr
 
 
 def _difference(point: Point, baseline: Point) -> str:
@@ -31,7 +31,7 @@ def arm_table(study: Study) -> str:
                 "Accuracy": format_percent(arm.best.top1),
                 "At rate": f"{arm.best.lr:g}" + {None: "", "lowest": " ↓", "highest": " ↑"}[arm.edge],
                 **({f"Δ at {study.shown_rate}": _difference(*shown)} if shown else {}),
-                "Largest stable rate": format_stable_rate(arm.whole) + " †" * arm.whole.fails_below_stable,
+                "Largest stable rate": format_stable_lr(arm.whole) + " †" * arm.whole.fails_below_stable,
                 "LR sensitivity": f"{arm.lr_sensitivity:#.2g}" if study.has_common_rates else "",
             }
         )

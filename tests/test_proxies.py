@@ -1,0 +1,213 @@
+"""`proxy` in the trainer, the coordinate check, and the report of a ladder."""
+
+import json
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from helpers import before_each_step, load_exported, read_metrics, read_summary, train_arguments, weights
+from test_resume import terminated_at
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+import normzoo
+from normzoo.config.loading import RECIPES, load_config, packaged
+from normzoo.experiments import coordinate_check
+from normzoo.reports.ladder import trend
+from normzoo.runs.folder import RunFolder
+from normzoo.runs.trials import TrialRecord
+from normzoo.training.resolve import resolve
+
+
+def built(config, *overrides):
+    return resolve(*load_config(config, overrides)).meta_model()
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "width", "heads"),
+    [
+        ("cait_s24_224", 8, 48, 1),
+        ("vit_base_patch16_224", 4, 192, 3),
+        ("vit_base_patch16_224", 8, 96, 2),
+        ("dit_s_4", 5, 76, 1),
+    ],
+)
+def test_a_proxy_keeps_the_depth_and_where_it_can_the_head_size(name, factor, width, heads):
+    options = [f"model.name={name}_nz", "model.depth=2", "augment.mixup=0", "train.label_smoothing=0"]
+    full, proxy = built("quickstart", *options), built("quickstart", *options, f"proxy={factor}")
+    assert (proxy.embed_dim, proxy.num_heads, len(proxy.blocks)) == (width, heads, 2)
+    assert (proxy.design.base_width, proxy.design.base_heads) == (full.embed_dim, full.num_heads)
+
+
+def test_a_proxy_of_a_scaled_model_keeps_its_base():
+    model = built("convnext_cpu", "model.dims=64,128,256", "model.base_width=512", "proxy=4")
+    assert (model.dims, model.design.base_width) == ((16, 32, 64), 512)
+
+
+@pytest.mark.parametrize("name", sorted(set(packaged(RECIPES)) - {"finetune"}))
+def test_every_recipe_has_a_proxy(name):
+    shallow = [] if "convnext" in load_config(name)[0].model.name else ["model.depth=1"]
+    assert resolve(*load_config(name, ["proxy=8", *shallow])).built.design.ratios.width == pytest.approx(
+        1 / 8, rel=0.15
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (["--optim.name=lamb"], "no rule that scales lamb's"),
+        (["--model.name=vit_tiny_patch16_224"], "only the zoo's"),
+        (["--model.pretrained=true", "--model.name=vit_tiny_patch16_224_nz"], "starts afresh"),
+        (["--proxy=32"], "width of 2, out of 64"),
+        (["--proxy=0.5"], "greater than or equal to 1"),
+    ],
+)
+def test_refusals(options, reason, cli):
+    assert reason in cli("train", "--config=quickstart", "--proxy=4", *options, "--dry-run", code=2)
+
+
+def test_a_proxy_says_what_it_is_and_resumes_exports_and_repeats(cli):
+    options = ["--proxy=4", "--model.stem_type=conv", "--optim.name=muon", "--optim.layer_decay=0.8", "--resume"]
+    output = cli(*train_arguments("whole", *options))
+    with terminated_at(3):
+        cli(*train_arguments("cut", *options), code=130)
+    assert "proxy: 4.0 then, 2.0 now" in cli(*train_arguments("cut", *options, "--proxy=2"), code=2)
+    cli(*train_arguments("cut", *options))
+    cli("train", "--config=whole/config.yaml", "--out=again")
+    for run in ("cut", "again"):
+        assert_close(weights(run), weights("whole"), rtol=0, atol=0)
+
+    def flops(model):
+        with FlopCounterMode(display=False) as counter:
+            model.to("meta").requires_grad_(False)(torch.empty(1, 1, 8, 8, device="meta"))
+        return counter.get_total_flops()
+
+    sizes = {"depth": 2, "img_size": 8, "in_chans": 1, "stem_type": "conv"}
+    share = flops(load_exported("whole")) / flops(timm.create_model("vit_micro_patch4_32_nz", **sizes))
+    assert read_summary("whole")["proxy"] == pytest.approx(
+        {"of": "vit_micro_patch4_32_nz", "width": 16, "full_width": 64, "flops_share": share}
+    )
+    assert f"of width 16 for 64, at {100 * share:.2g}% of its FLOPs" in output
+    assert f"{read_summary('whole')['val/loss']:.4f}" in cli("eval", "whole")
+
+
+@pytest.mark.parametrize(("name", "optimizer"), [("adamw", torch.optim.AdamW), ("momentum", torch.optim.SGD)])
+def test_the_trainer_updates_as_a_users_loop_with_param_groups_does(name, optimizer, cli):
+    own = {}
+
+    def step_beside(step, state, examples):
+        if step == 1:
+            own["model"] = model = state.plan.meta_model("cpu")
+            model.load_state_dict(state.model.state_dict())
+            groups = normzoo.param_groups(model, 0.01, 0.05, optimizer=name, eps=1e-4 if name == "adamw" else None)
+            own["optimizer"] = optimizer(groups, **({} if name == "adamw" else {"momentum": 0.9}))
+        own["optimizer"].zero_grad()
+        state.task.loss(own["model"], examples).backward()
+        own["optimizer"].step()
+
+    options = ["--proxy=4", f"--optim.name={name}", "--optim.lr=0.01", "--optim.schedule=constant"]
+    options += ["--optim.warmup_steps=0", "--optim.clip_grad=off", *["--optim.eps=1e-4"] * (name == "adamw")]
+    with before_each_step(step_beside):
+        cli(*train_arguments("run", *options))
+    assert_close(weights("run"), dict(own["model"].state_dict()), rtol=1e-4, atol=1e-5)
+
+
+def test_a_proxys_gradient_norm_is_the_full_models_so_clipping_keeps_its_meaning(cli):
+    options = ["--model.embed_dim=256", "--model.num_heads=16", "--model.init_std=0.005", "--train.steps=1"]
+    for factor in (1, 8):
+        cli(*train_arguments(f"{factor}", *options, "--optim.warmup_steps=0", f"--proxy={factor}"))
+    assert read_metrics("8")[0]["train/grad_norm"] == pytest.approx(read_metrics("1")[0]["train/grad_norm"], rel=0.3)
+
+
+@pytest.fixture
+def two_widths(monkeypatch):
+    monkeypatch.setattr(coordinate_check, "MULTIPLES", (1, 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("vit_micro_patch4_32_nz", {"model.depth": 1, "preset": "scalenorm"}),
+        ("cait_micro_patch4_32_nz", {"model.depth": 1, "model.depth_token_only": 1}),
+        ("convnext_micro_nz", {"model.depths": [1, 1, 1], "optim.name": "sgd"}),
+        ("dit_micro_4_nz", {"model.depth": 1}),
+    ],
+)
+def test_the_coordinate_check_is_flat_with_a_base_and_fails_without(name, options, two_widths):
+    found = normzoo.inspect(
+        name, options | {"model.img_size": 16}, seeds=2, images=8, sharpness=False, coord_check=True
+    )
+    slopes = found.coordinates.groupby("has_base").slope.agg(lambda values: values.abs().max(skipna=False))
+    assert found.variants.scales_rightly.all() and slopes[True] < 0.3 and slopes[False] > 0.8
+
+
+def test_the_coordinate_check_names_a_users_norm_that_shrinks_with_the_width(cli, two_widths, own_registries):
+    @normzoo.register_norm("unit")
+    class Unit(torch.nn.Module):
+        def __init__(self, dim):
+            super().__init__()
+
+        def forward(self, x):
+            return F.normalize(x, dim=-1)
+
+    options = ["--model.depth=1", "--model.final_norm=unit", "--seeds=1", "--no-sharpness", "--proxy=2", "--out=i"]
+    assert "as in a proxy: NOT flat" in cli("inspect", "--config=quickstart", "--coord-check", *options)
+    (variant,) = json.loads(Path("i/inspect.json").read_text())["variants"].values()
+    assert variant["coord_check"]["scaled"]["slopes"]["norm"] == pytest.approx(-0.5, abs=0.15)
+    assert "needs a zoo model" in cli("inspect", "resnet10t", "--coord-check", code=2)
+
+
+NOISE = {0: -0.01, 1: 0.0, 2: 0.01}
+
+
+@pytest.mark.parametrize(
+    ("means", "word"),
+    [
+        ([0.3, 0.29], "holds"),
+        ([-0.1, -0.3], "holds"),
+        ([0.3, 0.1], "shrinks"),
+        ([-0.3, 0.0], "shrinks"),
+        ([0.3, -0.3], "flips"),
+        ([0.3, -0.3, 0.3], "flips"),
+        ([0.03, 0.02], "undecided"),
+        ([0.0, 0.3], "appears"),
+        ([0.0, 0.01], "within noise"),
+    ],
+)
+def test_what_becomes_of_a_difference(means, word):
+    rungs = [{seed: mean + noise * (-1) ** rung for seed, noise in NOISE.items()} for rung, mean in enumerate(means)]
+    assert trend(rungs) == word
+
+
+def test_a_ladders_report_compares_on_each_rung(cli):
+    """On the way up the best learning rate of dyt falls fourfold, and its lead turns into a loss."""
+    lrs, position = [1e-3, 2e-3, 4e-3, 8e-3, 16e-3, 32e-3], 0
+    for proxy, norm, best_lr, loss in [
+        (1, "layernorm", 4e-3, 1),
+        (1, "dyt", 2e-3, 1.2),
+        (4, "layernorm", 4e-3, 1.5),
+        (4, "dyt", 8e-3, 1.4),
+    ]:
+        for lr, seed in ((lr, seed) for lr in lrs for seed in NOISE):
+            folder, position = RunFolder(Path(f"sweep/{position}")), position + 1
+            config = {"proxy": float(proxy), "model.norm": norm, "optim.lr": lr, "seed": seed, "train.batch_size": 10}
+            TrialRecord("ladder", position, {"proxy": str(proxy), "model.norm": norm}, config, 0).write(folder)
+            value = loss + 0.3 * (lr != best_lr) + NOISE[seed] * (norm == "dyt")
+            summary = {"status": "diverged" if lr == lrs[-1] else "completed", "val/loss": value, "val/loss_init": 2.3}
+            summary |= {"step": 5, "steps": 5, "seconds": 8 / proxy, "parameters": 1600 // proxy**2}
+            folder.summary.write_text(json.dumps(summary | {"flops_per_image": 3200 // proxy**2}))
+            folder.log({"step": 5, "blocks/attn_max_logit/00": 9 / proxy, "monitor/attn_max_logit": 9 / proxy})
+    output = cli("report", "sweep")
+    sweep = normzoo.load_sweep("sweep")
+    columns = ["rung", "design", "parameters", "flops", "seconds", "best_lr", "largest_stable_lr", "attn_max_logit"]
+    assert sweep.scale[columns].to_numpy().tolist() == [
+        ["proxy=4", "norm=layernorm", 100, 30_000, 2, 4e-3, 16e-3, 2.25],
+        ["proxy=4", "norm=dyt", 100, 30_000, 2, 8e-3, 16e-3, 2.25],
+        ["proxy=1", "norm=layernorm", 1600, 480_000, 8, 4e-3, 16e-3, 9],
+        ["proxy=1", "norm=dyt", 1600, 480_000, 8, 2e-3, 16e-3, 9],
+    ]
+    assert sweep.scale.difference.dropna().tolist() == pytest.approx([-0.1, 0.2])
+    assert "norm=dyt proxy=4 proxy=1 flips falls 4× holds within 2×" in " ".join(output.split())
+    assert len(sweep.figures["scale"].axes) == 4 and Path("sweep/report-scale.csv").is_file()
