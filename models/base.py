@@ -112,7 +112,7 @@ class ZooModel(nn.Module):
         return checkpoint(block, *inputs) if self.grad_checkpointing else block(*inputs)
 
     def adopt(self, part: Part) -> Part:
-        """A new part, moved to this model's device, dtype and mode."""
+        """Returns a new part, moved to this model's device, dtype and mode."""
         return part.to(**get_device_dtype(self)).train(self.training)
 
     def stamp(self) -> dict[str, Any]:
@@ -127,12 +127,12 @@ class ZooModel(nn.Module):
         self.has_compared_stamp = True
 
     def init_non_persistent_buffers(self) -> None:
-        """There are none, but this is the one call that transformers makes after it has loaded weights."""
+        """Checks a load by transformers, which makes this one call after it has set the weights."""
         if self.built_empty:
             transformers_route.finish_loading(self)
 
     def head_prefixes(self, weights: Mapping[str, Tensor]) -> tuple[str, ...]:
-        """The keys that a loose load may leave out."""
+        """Returns the keys that a loose load may leave out."""
         return ("head.",)
 
     def rename_twin_keys(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -97,7 +97,7 @@ class Cait(TransformerClassifier):
         super().prune_head()
 
     def group_matcher(self, coarse: bool = False) -> Callable[[str], float]:
-        """As in the twin, class-attention blocks share the groups of the last patch blocks."""
+        """Returns the groups for layer decay. As in the twin, class-attention blocks share the last patch blocks'."""
         depth = len(self.blocks)
         first_group = {"blocks": 1, "blocks_token_only": depth - len(self.blocks_token_only) + 1}
 

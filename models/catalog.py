@@ -55,7 +55,7 @@ def register(model_class: type[ZooModel], name: str, cfg: PretrainedCfg | None =
 def small_image_cfg(
     model_class: type[ZooModel], classifier: str, fixed_input_size: bool, pool_size: tuple[int, int] | None = None
 ) -> PretrainedCfg:
-    """For the sizes that are meant for 32-pixel images and have no twin."""
+    """Returns timm's configuration for a size that is meant for 32-pixel images, and has no twin."""
     return PretrainedCfg(
         input_size=(3, 32, 32),
         num_classes=10,
@@ -144,7 +144,7 @@ def _sizes(name: str, value: Any) -> tuple[int, ...]:
 
 
 def _checked(name: str, value: Any, annotation: Any) -> Any:
-    """A constructor's argument, held to its annotation."""
+    """Returns a constructor's argument, held to its annotation."""
     if annotation in (bool, bool | None):
         return switch(name, value)
     if annotation is int:

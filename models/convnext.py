@@ -24,7 +24,7 @@ from .transformer import Indices, Size
 
 
 def _convolve(conv: nn.Module, x: Tensor) -> Tensor:
-    """A convolution on (B, H, W, C) whose output starts a stream, and so has the weights' precision."""
+    """Convolves (B, H, W, C). The output starts a stream, and so has the weights' precision."""
     weight = next(conv.parameters())  # an adapter in the convolution's place need not have a `weight`
     return conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).contiguous().type_as(weight)
 
@@ -228,7 +228,7 @@ class ConvNeXt(ZooModel):
         output_fmt: str = "NCHW",
         intermediates_only: bool = False,
     ) -> Any:
-        """The outputs of the chosen stages. As in the twin, `norm` finds no norm before the pooling."""
+        """Returns the outputs of the chosen stages. As in the twin, `norm` finds no norm before the pooling."""
         if output_fmt != "NCHW":
             raise ValueError(f"output_fmt must be 'NCHW', not {output_fmt!r}.")
         taken, last = feature_take_indices(len(self.stages), indices)

@@ -143,7 +143,7 @@ class Design:
         return defaults | self.norm_args
 
     def function_options(self) -> dict[str, Any]:
-        """The options that decide which function a set of weights computes."""
+        """Returns the options that decide which function a set of weights computes."""
         options = {name: value for name, value in asdict(self).items() if name not in _INITIAL_VALUES_ONLY}
         if all(getattr(NORMS[kind], "default_eps", 0) in (None, self.norm_eps) for kind in self.norms_in_use):
             options["norm_eps"] = None
@@ -158,7 +158,7 @@ class Design:
 def resolve_design(
     family: Family, options: Mapping[str, Any], depth: int, width: int, heads: int | None = None, extra_blocks: int = 0
 ) -> Design:
-    """`options` are canonical. `extra_blocks` follow the stack without counting towards its depth."""
+    """Resolves and checks canonical `options`. `extra_blocks` follow the stack without counting towards its depth."""
     for name, reason in _ONLY_SOME_FAMILIES.items():
         if name not in family.defaults and options.get(name, "auto") not in ("auto", _DEFAULTS[name]):
             raise RefusedCombinationError(f"{family.name} does not take {name}={options[name]!r}: {reason}.", name)

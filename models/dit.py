@@ -113,7 +113,7 @@ class DiT(Transformer):
 
     @torch.no_grad()
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        """There is no classifier: this gives the label table new classes, and keeps its "no class" row."""
+        """Gives the label table new classes, and keeps its "no class" row. There is no classifier."""
         if global_pool:
             raise ValueError("DiT has no pooling to choose.")
         old, self.num_classes = self.y_embedder, num_classes
@@ -173,7 +173,7 @@ class DiT(Transformer):
         return self.run_blocks(*self.embed(x, t, y, drop_labels))
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        """The output map; with `pre_logits`, the mean token, as a feature vector."""
+        """Returns the output map; with `pre_logits`, the mean token, as a feature vector."""
         if pre_logits:
             return x.mean(dim=1)
         (rows, columns), (height, width) = self.patch_embed.grid_size, self.patch_embed.patch_size
@@ -185,7 +185,7 @@ class DiT(Transformer):
     def forward(
         self, x: Tensor, t: Tensor | None = None, y: Tensor | None = None, drop_labels: Tensor | None = None
     ) -> Tensor:
-        """`t` defaults to step 0 and `y` to no class. `drop_labels` replaces the random label dropout."""
+        """Returns the output map. `t` defaults to 0, `y` to no class, and `drop_labels` to the random dropout."""
         return self.forward_head(self.forward_features(x, t, y, drop_labels))
 
 

@@ -32,7 +32,7 @@ def truncated_normal(layer: Layer, std: float) -> None:
 
 
 def xavier(layer: Layer, growth: Growth) -> None:
-    """Xavier-uniform on the weight seen as a matrix; a depthwise kernel has one output for each input."""
+    """Draws Xavier-uniform weights, as a matrix. A depthwise kernel has one output for each input."""
     fan_in = layer.weight[0].numel() / growth.inputs
     _uniform(layer.weight, fan_in, fan_in if _is_depthwise(layer) else len(layer.weight) / growth.outputs)
     _zero_bias(layer)

@@ -41,7 +41,7 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def _side_norm(name: str, value: Any, *extra: str) -> str | bool:
-    """A norm outside the placement's slots: True stands for the model's own norm."""
+    """Parses a norm outside the placement's slots. True stands for the model's own norm."""
     if as_switch(value):
         return True
     return choose(name, value, [*NORMS.names(), *extra], NORMS.hint)
@@ -101,7 +101,7 @@ OPTION_NAMES = tuple(_PARSERS)
 
 
 def parse_option(name: str, value: Any) -> Any:
-    """The canonical form of an option's value."""
+    """Returns the canonical form of an option's value."""
     return _PARSERS[name](name, value)
 
 
@@ -144,7 +144,7 @@ def _from_timm(name: str, value: Any) -> dict[str, Any]:
 
 
 def canonical_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Model arguments with timm's spellings translated and the options' values made canonical."""
+    """Returns model arguments with timm's spellings translated and the options' values made canonical."""
     result: dict[str, Any] = {}
     source: dict[str, str] = {}
     for given_name, given_value in arguments.items():

@@ -136,7 +136,7 @@ def _check_initial_values(design: Design, slots: list[Slots]) -> None:
 
 
 def _check_depth_rule(design: Design, slots: list[Slots], base_depth: int) -> None:
-    """CompleteP is for a plain sum of branches that are alike at every depth."""
+    """Raises unless the stream is a plain sum of branches that are alike at every depth, as CompleteP needs."""
     sites = [Site(role, 1, base_depth, base_depth * len(design.roles)) for role in design.roles]
     placement = f"placement={design.placement!r}"
     reasons = {

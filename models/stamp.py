@@ -21,7 +21,7 @@ class WeightsMismatchError(ValueError, RuntimeError):
 
 
 def encode(stamp: Mapping[str, Any]) -> Tensor:
-    """JSON as bytes in a tensor, which every checkpoint format can hold."""
+    """Returns JSON as bytes in a tensor, which every checkpoint format can hold."""
     return torch.tensor(list(json.dumps(stamp, sort_keys=True).encode()), dtype=torch.uint8, device="cpu")
 
 
@@ -34,7 +34,7 @@ def decode(stamp: Tensor) -> dict[str, Any]:
 
 
 def twin_stamp(design: Design, placement: str) -> dict[str, Any]:
-    """What unstamped weights are taken to be. What their keys show, such as a gate, is left to the keys."""
+    """Returns what unstamped weights are taken to be. What their keys show, such as a gate, is left to the keys."""
     stamp = {name: "layernorm" for name in NORM_OPTIONS if getattr(design, name) != "none"}
     stamp |= {"norm": "layernorm", "placement": placement}
     if design.conditioning != "none":
@@ -68,7 +68,7 @@ def reconcile(
     head_prefixes: tuple[str, ...],
     transfer: bool,
 ) -> dict[str, Tensor]:
-    """The tensors to load in place of `weights`. Keys of the head are left to the caller's `strict`."""
+    """Returns the tensors to load in place of `weights`. Keys of the head are left to the caller's `strict`."""
     differences = compare(saved_stamp, own_stamp)
     fitting = {key for key in weights if key in own and _shape(weights[key]) == _shape(own[key])}
     unused = [key for key in weights if key not in fitting]
@@ -103,7 +103,7 @@ def _shape(entry: Any) -> Any:
 
 
 def summarize(keys: Iterable[str], limit: int | None = None) -> str:
-    """Keys, with those that differ only in the numbers of their stage and block folded into one."""
+    """Lists keys, with those that differ only in the numbers of their stage and block folded into one."""
     groups: dict[str, list[str]] = {}
     for key in keys:
         pattern = ".".join("*" if part.isdigit() else part for part in key.split("."))

@@ -80,7 +80,7 @@ class Structure:
         cfg, size = getattr(self.model, "pretrained_cfg", {}), _size(self.model)
 
         def widened(layers: str | list[str] | None) -> list[str]:
-            """To the whole stem or head, unless the same module holds the body too."""
+            """Returns the whole stem or head of each layer, unless the same module holds the body too."""
             names = [layers] if isinstance(layers, str) else layers or []
             tops = {name: name.partition(".")[0] for name in names}
             return [

@@ -177,7 +177,7 @@ def _is_trained(norm: FoundNorm) -> bool:
 
 
 def _leave_fused_paths(model: nn.Module) -> None:
-    """In evaluation torch's encoder has a fused kernel with LayerNorm built in, which calls no module."""
+    """Switches off the fused kernel of torch's encoder, which has LayerNorm built in and calls no module."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0
@@ -186,7 +186,7 @@ def _leave_fused_paths(model: nn.Module) -> None:
 
 
 def _swapped_design(design: Design, kinds: set[str], kept: set[str], swap: Mapping[str, Any]) -> Design:
-    """`kinds` are those that are replaced, and `kept` those of the norms that stay."""
+    """Returns the design once the norms of `kinds` are replaced. `kept` are the kinds of those that stay."""
     norm, eps, groups = swap["norm"], swap["eps"], swap["groups"]
     if kinds & {*kept, *design.slot_norms} or (kept and (eps is not None or groups is not None)):
         raise RefusedCombinationError(

@@ -72,11 +72,11 @@ class Transformer(ZooModel):
         ]
 
     def embed(self, x: Tensor, **conditioning: Any) -> tuple[Tensor, Conditioning]:
-        """The tokens that enter the first block, and what each block is given beside them."""
+        """Returns the tokens that enter the first block, and what each block is given beside them."""
         raise NotImplementedError
 
     def finish(self, x: Tensor, conditioning: Conditioning) -> Tensor:
-        """From the last block's output to `forward_features`' output."""
+        """Turns the last block's output into that of `forward_features`."""
         return self.norm(x)
 
     def prune_head(self) -> None:
@@ -148,7 +148,7 @@ class Transformer(ZooModel):
         output_dict: bool = False,
         **conditioning: Any,
     ) -> Any:
-        """The outputs of the chosen blocks, with timm's arguments and results."""
+        """Returns the outputs of the chosen blocks, with timm's arguments and results."""
         if output_fmt not in ("NCHW", "NLC"):
             raise ValueError(f"output_fmt must be 'NCHW' or 'NLC', not {output_fmt!r}.")
         taken, last = feature_take_indices(len(self.blocks), indices)

@@ -17,7 +17,7 @@ logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # it warns of
 
 
 def user_path(text: str) -> Path:
-    """An absolute path, with `~` and environment variables expanded."""
+    """Returns an absolute path, with `~` and environment variables expanded."""
     return Path(os.path.abspath(os.path.expanduser(os.path.expandvars(text))))  # noqa: PTH100, PTH111
 
 
@@ -26,7 +26,7 @@ def cache_folder() -> Path:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """UTF-8 or UTF-16 text, with or without a byte-order mark, or else Windows-1252."""
+    """Reads UTF-8 or UTF-16 text, with or without a byte-order mark, or else Windows-1252."""
     try:
         with path.open("rb") as file:
             raw = file.read(max_bytes + 1)
@@ -44,7 +44,7 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 @contextlib.contextmanager
 def naming_file(path: Path) -> Iterator[None]:
-    """A failed write does not say which file it was."""
+    """Adds the file's name to the error of a failed write, which does not give it."""
     try:
         yield
     except OSError as error:
@@ -68,7 +68,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
 
 def flush_to_disk(path: Path) -> None:
-    """A file's content, or a folder's names."""
+    """Flushes a file's content, or a folder's names."""
     with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():  # not every system can
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
         try:

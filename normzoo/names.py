@@ -19,19 +19,19 @@ def _skeleton(name: str) -> str:
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name, with a leading space; empty if none is near."""
+    """Returns a sentence that offers the nearest valid name, with a leading space; empty if none is near."""
     nearest = difflib.get_close_matches(str(name).lower(), list(valid), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def as_switch(value: object) -> bool | None:
-    """The boolean that a value spells, or None if it spells neither."""
+    """Returns the boolean that a value spells, or None if it spells neither."""
     word = str(value).strip().lower()
     return True if word in ON_WORDS else False if word in OFF_WORDS else None
 
 
 def choose(what: str, value: object, valid: Iterable[str], hint: str = "") -> str:
-    """The valid name that `value` spells, whatever its case, hyphens and underscores."""
+    """Returns the valid name that `value` spells, whatever its case, hyphens and underscores."""
     names = {_skeleton(name): name for name in valid}
     if _skeleton(str(value)) in names:
         return names[_skeleton(str(value))]

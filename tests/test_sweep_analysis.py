@@ -149,7 +149,7 @@ def test_a_rate_that_ends_behind_the_prior_is_unstable_only_if_a_lower_one_beat_
 def test_the_report_notes_an_unstable_rate_below_the_largest_stable_one(cli, middle, is_noted):
     write_trials({"uneven": {(0, 0.1): [1.0, 1.0], (0, 0.2): [1.5, middle], (0, 0.4): [2.0, 2.0]}})
     cli("report", "sweep")
-    assert ("A rate below the largest stable one failed" in Path("sweep/report.md").read_text()) == is_noted
+    assert ("A learning rate below the largest stable one failed" in Path("sweep/report.md").read_text()) == is_noted
 
 
 def test_the_depth_figure_compares_arms_at_one_learning_rate_and_names_it():

@@ -115,7 +115,7 @@ class SelfAttention(Attention):
         return [{"q": q, "k": k, "v": v}, {"out": self.proj.weight}]
 
     def forward(self, x: Tensor, sources: Tensor | None = None) -> Tensor:
-        """With `sources`, which are all the tokens, `x` may be only the first of them."""
+        """Attends to the stream. With `sources`, which are all the tokens, `x` may be only the first of them."""
         qkv = self.qkv(self.input_bias(x if sources is None else sources)).chunk(3, dim=-1)
         queries = qkv[0] if sources is None else qkv[0][:, : x.shape[1]]
         return self.attend(self.split_heads(queries), self.split_heads(qkv[1]), self.split_heads(qkv[2]))

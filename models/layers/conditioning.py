@@ -32,7 +32,7 @@ def _angles(positions: Tensor, count: int) -> Tensor:
 
 
 def sincos_positions(dim: int, rows: int, columns: int) -> Tensor:
-    """(1, rows · columns, dim): the column's sines and cosines, then the row's."""
+    """Returns (1, rows · columns, dim): the column's sines and cosines, then the row's."""
     index = torch.arange(rows * columns, device="cpu", dtype=torch.float64)
     halves = [_angles(position, dim // 4) for position in (index % columns, index // columns)]
     waves = [wave for angles in halves for wave in (angles.sin(), angles.cos())]

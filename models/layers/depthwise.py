@@ -24,12 +24,12 @@ class DepthwiseConv(nn.Conv2d):
         return settings == ((1, 1), (1, 1), (self.kernel_size[0] // 2,) * 2, "zeros")
 
     def _taps(self, length: int) -> Tensor:
-        """(kernel, from, to): 1 where that tap carries one position to another."""
+        """Returns (kernel, from, to): 1 where that tap carries one position to another."""
         size, positions = self.kernel_size[0], torch.arange(length)
         return (positions[:, None] - positions + size // 2 == torch.arange(size)[:, None, None]).to(self.weight)
 
     def _dense(self, x: Tensor) -> Tensor:
-        """As a matrix for each channel, from every position to every other."""
+        """Convolves by a matrix for each channel, from every position to every other."""
         batch, channels, height, width = x.shape
         matrices = torch.einsum("cyx,yip,xjq->cijpq", self.weight[:, 0], self._taps(height), self._taps(width))
         planes = _transposed(x.permute(0, 2, 3, 1).reshape(-1, channels)).view(channels, batch, height * width)
@@ -39,5 +39,5 @@ class DepthwiseConv(nn.Conv2d):
 
 
 def _transposed(matrix: Tensor) -> Tensor:
-    """A copy, whose gradient is one too: a batched product of strided matrices copies each of them by itself."""
+    """Returns a copy whose gradient is one too: a batched product copies each strided matrix by itself."""
     return matrix.flatten().view_as(matrix).t().contiguous()

@@ -50,7 +50,7 @@ class CosineClassifier(nn.Module):
 
 
 def create_classifier(design: Design, dim: int, num_classes: int) -> nn.Module:
-    """A classifier, initialised as the design says."""
+    """Returns a classifier, initialised as the design says."""
     if num_classes == 0:
         return nn.Identity()
     base_dim = dim / design.ratios.width

@@ -16,16 +16,28 @@ VALUE_PATH = ("v", "out", "fc1", "fc2")  # the parts that set the size of a bran
 
 @dataclass(frozen=True)
 class WeightInfo:
-    """Where a weight sits."""
+    """Where a weight sits.
+
+    Attributes:
+        role: `input`, `hidden`, `output` or `embedding`.
+        part: In a branch, q, k, v, out, dw, fc1 or fc2. Elsewhere, the name of the layer or embedding.
+        fan_in: As torch counts it; for an embedding, the width.
+        fan_out: Likewise.
+        index: Of its block, from 1; outside the blocks, of the nearest one.
+        depth: L, the number of blocks.
+        branches: B, the number of branches in those blocks.
+        branch_size: The number of weights in its branch; 0 outside the branches.
+        ends_branch: Whether it is its branch's last layer.
+    """
 
     role: WeightRole
-    part: str  # in a branch: q, k, v, out, dw, fc1 or fc2; elsewhere the name of the layer or embedding
-    fan_in: int  # as torch counts them; both are the width for an embedding
+    part: str
+    fan_in: int
     fan_out: int
-    index: int  # of its block, from 1; outside the blocks, of the nearest one
-    depth: int  # L, the number of blocks
-    branches: int  # B, the number of branches in those blocks
-    branch_size: int = 0  # the number of weights in its branch; 0 outside the branches
+    index: int
+    depth: int
+    branches: int
+    branch_size: int = 0
     ends_branch: bool = False
 
 

@@ -43,7 +43,7 @@ def register_norm(name: str) -> Callable[[Factory], Factory]:
 
 @torch.fx.wrap
 def upcast(x: Tensor) -> Tensor:
-    """`x` in fp32, unless it is already wider."""
+    """Returns `x` in fp32, unless it is already wider."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -67,7 +67,7 @@ class Norm(nn.Module):
         raise NotImplementedError
 
     def gain(self) -> Tensor | None:
-        """The parameter that scales the output, if it stays as initialised until the first update."""
+        """Returns the parameter that scales the output, if it stays as initialised until the first update."""
         return self.weight
 
     def forward(self, x: Tensor) -> Tensor:
@@ -297,12 +297,12 @@ def takes_eps(name: str) -> bool:
 
 
 def is_per_token(name: str) -> bool:
-    """Whether a token's output depends on that token alone. A user's norm may declare `axes` too."""
+    """Returns whether a token's output depends on that token alone. A user's norm may declare `axes` too."""
     return not {"batch", "tokens"} & set(getattr(NORMS[name], "axes", ()))
 
 
 def treats_tokens_apart(norm: nn.Module) -> bool:
-    """Whether it is known that leaving tokens out changes nothing for the rest. ActNorm's first batch pools them."""
+    """Returns whether leaving tokens out is known to change nothing for the rest. ActNorm's first batch pools them."""
     return isinstance(norm, LayerNorm | RMSNorm | ScaleNorm | DynamicTanh | Affine | NoNorm)
 
 
@@ -397,5 +397,5 @@ def create_norm(
 
 
 def kind_of(module: nn.Module) -> str | None:
-    """The name under which `create_norm` built this module, if it did."""
+    """Returns the name under which `create_norm` built this module, if it did."""
     return vars(module).get("normzoo_kind")

@@ -13,12 +13,19 @@ NORM_SLOTS = ("before", "inner", "after", "sum")
 
 @dataclass(frozen=True)
 class Site:
-    """Where a branch sits."""
+    """Where a branch sits.
 
-    role: str  # "attention", "mlp" or "conv"
-    index: int  # of its block, from 1; CaiT's class-attention blocks carry on past `depth`
-    depth: int  # L, the number of blocks
-    branches: int  # B, the number of branches in those blocks: 2L in a ViT, L in a ConvNeXt
+    Attributes:
+        role: `attention`, `mlp` or `conv`.
+        index: Of its block, from 1. CaiT's class-attention blocks carry on past `depth`.
+        depth: L, the number of blocks.
+        branches: B, the number of branches in those blocks: 2L in a ViT, L in a ConvNeXt.
+    """
+
+    role: str
+    index: int
+    depth: int
+    branches: int
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,11 @@ class Slots:
     """out = sum(skip · x + gate · after(F(input_scale · before(x)))), with `inner` inside F.
 
     Each of the four slots is empty, holds the model's norm (True), or holds the norm that it names.
+
+    Args:
+        init_scale: Multiplies the initial v, out, fc1 and fc2 weights.
+        head_gain: Whether each attention head has a learned scalar.
+        parallel: Whether attention and MLP read one `before` and join one sum.
     """
 
     before: bool | str = False
@@ -34,9 +46,9 @@ class Slots:
     sum: bool | str = False
     skip: float = 1.0
     input_scale: float = 1.0
-    init_scale: float = 1.0  # multiplies the initial v, out, fc1 and fc2 weights
-    head_gain: bool = False  # a learned scalar for each attention head
-    parallel: bool = False  # attention and MLP read one `before` and join one sum
+    init_scale: float = 1.0
+    head_gain: bool = False
+    parallel: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -74,7 +74,7 @@ class Branch(nn.Module):
         self.drop_path = DropPath(plan.drop_path)
 
     def layers(self) -> list[dict[str, Tensor]]:
-        """The weights by role (`q`, `k`, `v`, `out`, `dw`, `fc1`, `fc2`): a dict for each layer in series."""
+        """Returns the weights by role (`q`, `k`, `v`, `out`, `dw`, `fc1`, `fc2`): a dict for each layer in series."""
         raise NotImplementedError
 
 
@@ -146,7 +146,7 @@ class Block(nn.Module):
         self.stream_norm = plan.norm(every > 0 and plan.index % every == 0 and plan.index <= design.depth)
 
     def adaln_gate_positions(self) -> list[int]:
-        """Which of the modulation's vectors are gates."""
+        """Returns which of the modulation's vectors are gates."""
         counts = [getattr(self, f"{names[0]}_res").num_modulations for names in self.sublayers]
         return [sum(counts[:index]) + offset for index, count in enumerate(counts) for offset in range(2, count)]
 

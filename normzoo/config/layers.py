@@ -43,7 +43,7 @@ def parse_layer(text: str, origin: str) -> Layer:
 
 
 def parse_overrides(arguments: Sequence[str], origin: str = COMMAND_LINE) -> Layer:
-    """`--a.b=v`, `--a.b v` and `a.b=v`. Of two values for one key, the later counts."""
+    """Reads `--a.b=v`, `--a.b v` and `a.b=v`. Of two values for one key, the later counts."""
     layer: Layer = {}
     remaining = list(arguments)
     while remaining:

@@ -38,7 +38,7 @@ class Origins:
     of_key: dict[str, str]
 
     def overrides(self, key: str, other: str) -> bool:
-        """Whether `key` was set in a later layer than `other`."""
+        """Returns whether `key` was set in a later layer than `other`."""
         order = list(self.of_key)
         return key in order and self.of_key[key] != self.of_key[other] and order.index(key) > order.index(other)
 
@@ -64,7 +64,7 @@ class Origins:
 def load_config(
     source: str | Mapping[str, Any], overrides: Sequence[str] = (), overrides_origin: str = COMMAND_LINE
 ) -> tuple[Config, Origins]:
-    """`source` is a path, the name of a packaged recipe, or a mapping with a file's keys."""
+    """Reads and validates a path, the name of a packaged recipe, or a mapping with a file's keys."""
     if isinstance(source, Mapping):
         path, layer = Path(MAPPING), dict(parse_layer(to_text(source), MAPPING))
     else:
@@ -74,7 +74,7 @@ def load_config(
 
 
 def config_from_defaults(defaults: Layer, overrides: Sequence[str]) -> tuple[Config, Origins]:
-    """A config without a file."""
+    """Returns a config without a file."""
     return _load([(Path(COMMAND_LINE), defaults)], parse_overrides(overrides), COMMAND_LINE)
 
 
@@ -105,7 +105,7 @@ _RESET = object()
 
 
 def _layers(files: list[tuple[Path, Layer]], command_line: Layer, command_origin: str) -> Iterator[tuple[Layer, str]]:
-    """In rising precedence. A file's preset follows that file, unless the command line names another."""
+    """Yields the layers in rising precedence. A file's preset follows it, unless the command line names another."""
     for file, layer in files:
         yield layer, str(file)
         if "preset" in layer and "preset" not in command_line and layer["preset"] != layer.get("applied_preset"):

@@ -304,7 +304,7 @@ class Config(Section):
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
     def stored(self) -> dict[str, Any]:
-        """As `config.yaml` holds it."""
+        """Returns it as `config.yaml` holds it."""
         return self.model_dump(mode="json", exclude={"out"} if self.diffusion else {"out", "diffusion"})
 
     def flat(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def is_null(value: Any) -> bool:
 
 
 def as_number(value: Any) -> Any:
-    """The int or float that a string spells; anything else comes back as it is."""
+    """Returns the int or float that a string spells; anything else comes back as it is."""
     if not isinstance(value, str) or len(value) > 40 or not _NUMBER.fullmatch(value.strip()):
         return value
     digits = value.strip().replace("_", "")
@@ -28,7 +28,7 @@ def as_number(value: Any) -> Any:
 
 
 def guess_type(value: Any) -> Any:
-    """For the model's arguments, whose types the schema does not know."""
+    """Types a model's argument, which the schema does not know."""
     if isinstance(value, list):
         return [guess_type(item) for item in value]
     if isinstance(value, dict):

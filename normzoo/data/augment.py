@@ -19,7 +19,7 @@ _ERASED_MAX_ASPECT = 1 / 0.3
 
 
 def shift(images: Tensor, padding: int, draws: Draws) -> Tensor:
-    """A crop of the original size from the image padded with black."""
+    """Returns a crop of the original size from the image padded with black."""
     height, width = images.shape[-2:]
     top, left = torch.from_numpy(draws.uniform("shift", 2) * (2 * padding + 1)).long().unbind(1)
     windows = F.pad(images, (padding,) * 4).unfold(2, height, 1).unfold(3, width, 1)
@@ -61,7 +61,7 @@ _OPERATIONS: tuple[Callable[[Tensor, float], Tensor], ...] = (
 
 
 def randaugment(batches: Sequence[Tensor], magnitude: float, draws: Sequence[Draws]) -> Sequence[Tensor]:
-    """Of several steps' batches at once: with small images, the calls cost more than the pixels."""
+    """Applies RandAugment to several steps' batches at once: with small images, the calls cost more than the pixels."""
     images = torch.cat(list(batches)).contiguous()
     for layer in range(RANDAUGMENT_LAYERS):
         applies, choice = np.concatenate([part.uniform(f"randaugment {layer}", 2) for part in draws]).T
@@ -75,7 +75,7 @@ def randaugment(batches: Sequence[Tensor], magnitude: float, draws: Sequence[Dra
 
 
 def erase(images: Tensor, probability: float, draws: Draws) -> Tensor:
-    """Random erasing (Zhong et al., 2020), with uniform noise."""
+    """Applies random erasing (Zhong et al., 2020), with uniform noise."""
     pixels, noise = images.numpy().copy(), draws.bytes("erased pixels", *images.shape[1:])
     height, width = images.shape[-2:]
     for row, (applies, area, aspect, top, left) in enumerate(draws.uniform("erase", 5).tolist()):
@@ -96,7 +96,7 @@ def partners(count: int) -> Tensor:
 
 
 def mix(images: Tensor, mixup: float | None, cutmix: float | None, draws: Draws) -> tuple[Tensor, Tensor]:
-    """The mixed images, and the share of each that is still its own."""
+    """Returns the mixed images, and the share of each that is still its own."""
     choice, row_draw, column_draw = torch.from_numpy(draws.uniform("mix", 3)).T
     is_cut = choice < (0.5 if mixup and cutmix else 1.0 if cutmix else 0.0)
     lam = torch.ones(len(images), 1, 1, 1)

@@ -84,7 +84,7 @@ class Batches(Dataset[Any]):
 
 
 def _leave_interrupts_to_the_trainer(worker: int) -> None:
-    """Slurm and the launcher signal every process, and a worker's death would end the run before it has saved."""
+    """Ignores signals. The launcher signals every process, and a worker's death would end the run before it saves."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
 
@@ -123,7 +123,7 @@ class TrainBatches(Batches):
         return self._order[index * self.batch_size : (index + 1) * self.batch_size]
 
     def _paired_draws(self, step: int) -> Draws:
-        """Widened to whole pairs, so that every image's mixing partner is at hand."""
+        """Returns the draws of whole pairs, so that every image's mixing partner is at hand."""
         paired = slice(self.rows.start // 2 * 2, min(self.batch_size, (self.rows.stop + 1) // 2 * 2))
         return Draws(self.seed, step, self.batch_size, paired)
 

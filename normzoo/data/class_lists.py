@@ -80,7 +80,7 @@ def _json_name(item: Any) -> str:
 def choose_classes(
     available: list[str], choice: int | str | list[str] | None, seed: int | None, key: str = "data.classes"
 ) -> list[int]:
-    """The labels to keep, in the data set's order whatever the list's."""
+    """Returns the labels to keep, in the data set's order whatever the list's."""
     if choice is None:
         return list(range(len(available)))
     if isinstance(choice, int):
@@ -100,12 +100,12 @@ def choose_classes(
 
 
 def stable_generator(*seeds: int) -> np.random.RandomState:
-    """numpy promises that this stream, unlike a Generator's, is the same in every release."""
+    """Returns a random stream that, unlike a Generator's, is the same in every release of numpy."""
     return np.random.RandomState([part for seed in seeds for part in divmod(seed, 2**32)])
 
 
 def _listed_classes(entries: list[str], classes: dict[str, int], key: str) -> list[str]:
-    """Each entry is a class with an optional description, unless one names several classes: then all is classes."""
+    """Returns each entry's class without its description. If one entry names several classes, all its words are."""
     entries = [normal_name(entry) for entry in entries]
     if len(entries) > 1 and _is_header(entries[0], classes):
         entries = entries[1:]
@@ -133,7 +133,7 @@ def _fields(text: str) -> list[str]:
 
 
 def _is_like_id(text: str, name: str) -> bool:
-    """n01443537 is like n01440764."""
+    """Returns whether the two are spelt alike, as n01443537 and n01440764 are."""
     return bool(re.search(r"\d", name)) and re.sub(r"\d+", "0", text) == re.sub(r"\d+", "0", name)
 
 

@@ -41,7 +41,7 @@ class Data:
         return isinstance(self.train.images, EncodedImages)
 
     def record(self) -> dict[str, Any]:
-        """As `data.json` holds it."""
+        """Returns it as `data.json` holds it."""
         return {
             "fingerprint": self.fingerprint,
             "holdout_fingerprint": self.holdout_fingerprint,
@@ -137,7 +137,7 @@ def _try_reading(images: EncodedImages, keep: bool, row: int) -> Tensor | Unread
 
 
 def _decode(split: Split, cache: bool, skip: bool, skipped: list[str]) -> tuple[Split, DecodedImages | None]:
-    """The readable part of the split, and its pixels if they are to be cached.
+    """Returns the readable part of the split, and its pixels if they are to be cached.
 
     Skipping reads even a streamed set once beforehand, so that batches stay a function of seed and step.
     """

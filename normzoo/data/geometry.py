@@ -17,7 +17,7 @@ _MAX_ASPECT = 4 / 3
 
 
 def _resize(image: Tensor, height: int, width: int) -> Tensor:
-    """(H, W, C) to (C, height, width)."""
+    """Resizes (H, W, C) to (C, height, width)."""
     planes = image[None].permute(0, 3, 1, 2)
     if planes.shape[-2:] == (height, width):
         return planes[0]
@@ -25,7 +25,7 @@ def _resize(image: Tensor, height: int, width: int) -> Tensor:
 
 
 def _center_crop(image: Tensor, size: int, crop_pct: float) -> Tensor:
-    """As timm's evaluation transform, so that an exported model meets the same pixels there."""
+    """Crops as timm's evaluation transform does, so that an exported model meets the same pixels there."""
     short_side = math.floor(size / crop_pct)
     height, width = (int(short_side * side / min(image.shape[:2])) for side in image.shape[:2])
     top, left = round((height - size) / 2), round((width - size) / 2)

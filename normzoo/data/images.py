@@ -123,7 +123,7 @@ def map_in_threads(function: Callable[[int], T], rows: Sequence[int]) -> Iterato
 
 
 def decode(encoded: bytes) -> Tensor:
-    """Upright 8-bit RGB, whatever the file's mode. Transparency lies on white."""
+    """Returns upright 8-bit RGB, whatever the file's mode. Transparency lies on white."""
     image: Image.Image = Image.open(io.BytesIO(encoded))
     image.load()
     is_32_bit = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE) == (32,)
@@ -143,7 +143,7 @@ def decode(encoded: bytes) -> Tensor:
 
 
 def _to_8_bits(pixels: np.ndarray, is_32_bit: bool) -> np.ndarray:
-    """16-bit files use their whole range. 32-bit ones are arrays saved as they were, of 8- or 16-bit values."""
+    """Scales 16-bit files by their whole range. 32-bit ones are arrays saved as they were, of 8- or 16-bit values."""
     low, high = int(pixels.min()), int(pixels.max())
     if low < 0 or high > 65535:
         raise ValueError(f"its pixels run from {low} to {high}, and their full range is not known")

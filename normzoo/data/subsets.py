@@ -17,7 +17,7 @@ def keep_classes(split: Split, kept: list[int]) -> Split:
 
 
 def _ranks(split: Split, classes: list[str], seed: int) -> np.ndarray:
-    """Each image's place in a shuffle of its class, which is the same whichever other classes are kept."""
+    """Returns each image's place in a shuffle of its class, which is the same whichever other classes are kept."""
     ranks = np.empty(len(split), dtype=np.int64)
     members = np.split(np.argsort(split.labels, kind="stable"), np.cumsum(_counts(split, classes))[:-1])
     for name, positions in zip(classes, members, strict=True):
@@ -31,7 +31,7 @@ def _counts(split: Split, classes: list[str]) -> np.ndarray:
 
 
 def balanced(split: Split, classes: list[str], size: int, seed: int, key: str) -> Split:
-    """One image of each class in turn, so a smaller subset lies inside every larger one."""
+    """Takes one image of each class in turn, so that a smaller subset lies inside every larger one."""
     if size > len(split):
         raise UserError(f"{key}={size}, but there are only {len(split)} images to choose from.")
     return split.take(np.sort(np.lexsort((split.labels, _ranks(split, classes, seed)))[:size]))
@@ -42,7 +42,7 @@ def at_most_per_class(split: Split, classes: list[str], count: int, seed: int) -
 
 
 def hold_out(split: Split, classes: list[str], amount: float, seed: int) -> tuple[Split, Split]:
-    """Training and validation parts, with the classes in the same proportions. `amount` below 1 is a share."""
+    """Returns training and validation parts, with the classes in the same proportions. `amount` below 1 is a share."""
     size = max(1, round(amount * len(split))) if amount < 1 else int(amount)
     ranks, counts = _ranks(split, classes, seed), _counts(split, classes)[split.labels]
     can_go = ranks < counts - 1  # every class keeps an image

@@ -62,7 +62,7 @@ def coordinate_check(plan: Plan, data: Data | None, seeds: int, images: int) -> 
 
 
 def _judge(changes: pd.DataFrame, widths: Sequence[int]) -> dict[str, Any]:
-    """A site that never changes says nothing. One that is not finite at some width has no slope, and fails."""
+    """Fits each site's slope. One that never changes is left out, and one that is not finite at some width fails."""
     changes = changes.loc[:, (changes != 0).any()]
     slopes = {
         site: np.polyfit(np.log(widths), np.log(values), 1)[0]

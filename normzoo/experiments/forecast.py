@@ -1,4 +1,4 @@
-"""Forecasts the largest stable rate, by bisection over miniatures of the run."""
+"""Forecasts the largest stable learning rate, by bisection over miniatures of the run."""
 
 import dataclasses
 import math
@@ -10,13 +10,13 @@ from ..data.dataset import Data
 from ..training.resolve import Plan
 from .short_runs import train_briefly
 
-LOWEST_RATE, HIGHEST_RATE = 1e-4, 10.0
+LOWEST_LR, HIGHEST_LR = 1e-4, 10.0
 RUNS = 4  # which leaves an interval of a factor of 2
 RELIABILITY = (
     "The forecast is of one seed, and can put two designs in the wrong order: confirm it with a sweep. "
-    "On small models and runs of 300 steps, its rank correlation with a sweep's largest stable rate was 0.81, "
+    "On small models and runs of 300 steps, its rank correlation with a sweep's largest stable learning rate was 0.81, "
     "and it was within 2× for 13 of 32 designs (docs/atlas.md). It was mostly too high at depths 24 and 36, "
-    "and is untested on long runs. The best rate can be 100 times lower."
+    "and is untested on long runs. The best learning rate can be 100 times lower."
 )
 
 
@@ -30,7 +30,7 @@ def forecast(plan: Plan, data: Data, steps: int) -> dict[str, Any]:
 
 
 def miniature(schedule: Schedule, steps: int, peak: float) -> list[float]:
-    """The rates of a schedule of the same shape, with the same share of warmup."""
+    """Returns the learning rates of a schedule of the same shape, with the same share of warmup."""
     warmup_steps = math.ceil(schedule.warmup_steps * steps / schedule.steps)
     small = dataclasses.replace(
         schedule, steps=steps, warmup_steps=warmup_steps, peak=peak, floor=min(schedule.floor, peak)
@@ -41,6 +41,6 @@ def miniature(schedule: Schedule, steps: int, peak: float) -> list[float]:
 def bisect(trains_at: Callable[[float], bool]) -> dict[str, Any]:
     trained, failed = None, None
     for _ in range(RUNS):
-        lr = math.sqrt((trained or LOWEST_RATE) * (failed or HIGHEST_RATE))
+        lr = math.sqrt((trained or LOWEST_LR) * (failed or HIGHEST_LR))
         trained, failed = (lr, failed) if trains_at(lr) else (trained, lr)
     return {"largest_stable_rate": trained, "failed_at": failed}

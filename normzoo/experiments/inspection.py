@@ -48,7 +48,7 @@ def _batch(plan: Plan, data: Data | None, num_classes: int, draws: Draws) -> Bat
 
 
 def _fold(rows: list[tuple[Any, ...]], fields: tuple[str, ...]) -> list[dict[str, Any]]:
-    """Rows that differ only in their block's number, as one with a count."""
+    """Folds rows that differ only in their block's number into one, with a count."""
     counts = Counter((re.sub(r"\b\d+\b", "*", site), *rest) for site, *rest in rows)
     return [dict(zip(fields, row, strict=True), count=count) for row, count in counts.items()]
 
@@ -61,7 +61,7 @@ def _across_seeds(measurements: list[dict[str, float]], probe: str, blocks: int)
 def inspect_at_initialization(
     plan: Plan, data: Data | None, seeds: int, images: int, with_sharpness: bool, device: torch.device
 ) -> dict[str, Any]:
-    """In fp32. Without `data` the images are noise. Sharpness is of the first seed."""
+    """Measures a variant in fp32. Without `data` the images are noise. Sharpness is of the first seed."""
     num_classes = plan.config.model.arguments.get("num_classes") or plan.source.pretrained_cfg.get("num_classes") or 10
     classes = data.classes if data else [str(label) for label in range(num_classes)]
     measurements: list[dict[str, float]] = []

@@ -11,20 +11,20 @@ from ..stability.outcome import MARGIN
 from ..training.resolve import Plan
 from .short_runs import train_briefly
 
-LOWEST_RATE, HIGHEST_RATE = 1e-5, 10.0
+LOWEST_LR, HIGHEST_LR = 1e-5, 10.0
 _SMOOTHING = 0.05  # the share of the ramp that each loss is averaged over
 _LEAST_FALL = 0.02  # of the first loss; less is not learning
 
 
 def ramp(plan: Plan, data: Data, steps: int) -> dict[str, Any]:
-    rates = np.geomspace(LOWEST_RATE, HIGHEST_RATE, steps).tolist()
-    run = train_briefly(plan, data, rates, "Ramping the learning rate").steps
+    lrs = np.geomspace(LOWEST_LR, HIGHEST_LR, steps).tolist()
+    run = train_briefly(plan, data, lrs, "Ramping the learning rate").steps
     losses, prior_losses = [s.loss if s.is_finite else math.inf for s in run], [s.prior_loss for s in run]
-    return read_ramp(rates[: len(losses)], losses, max(1, round(_SMOOTHING * steps)), fmean(prior_losses))
+    return read_ramp(lrs[: len(losses)], losses, max(1, round(_SMOOTHING * steps)), fmean(prior_losses))
 
 
-def read_ramp(rates: list[float], losses: list[float], window: int, prior_loss: float) -> dict[str, Any]:
-    """`breaks_at` is the rate from which the loss has given back half of its fall, for good.
+def read_ramp(lrs: list[float], losses: list[float], window: int, prior_loss: float) -> dict[str, Any]:
+    """Finds `breaks_at`, the learning rate from which the loss has given back half of its fall, for good.
 
     A run that never learned breaks where its loss has doubled for good.
     """
@@ -34,12 +34,12 @@ def read_ramp(rates: list[float], losses: list[float], window: int, prior_loss: 
     learned = bool(smoothed[lowest] < (1 - _LEAST_FALL) * first)
     # From a start far above the prior, a collapse to guessing would give back less than half.
     top = min(first, prior_loss) if smoothed[lowest] < (1 - MARGIN) * prior_loss else first
-    limit = (top + smoothed[lowest]) / 2 if learned else 2 * losses[0]
-    last_good = max(np.flatnonzero(np.isfinite(smoothed) & (smoothed <= limit)), default=-1)
+    threshold = (top + smoothed[lowest]) / 2 if learned else 2 * losses[0]
+    last_good = max(np.flatnonzero(np.isfinite(smoothed) & (smoothed <= threshold)), default=-1)
     return {
-        "lowest_loss_at": rates[lowest] if learned else None,
-        "breaks_at": rates[last_good + 1] if last_good + 1 < len(rates) else None,
-        "rates": rates,
+        "lowest_loss_at": lrs[lowest] if learned else None,
+        "breaks_at": lrs[last_good + 1] if last_good + 1 < len(lrs) else None,
+        "rates": lrs,
         "losses": losses,
         "smoothed_losses": smoothed.tolist(),
     }

@@ -26,7 +26,7 @@ class Estimate:
 
 
 def estimate(values: Sequence[float]) -> Estimate | None:
-    """Student's t interval."""
+    """Returns the mean, with Student's t interval."""
     if len(values) < 2:
         return Estimate(values[0], None, 1) if values else None
     mean, count = fmean(values), len(values)
@@ -42,7 +42,7 @@ def mean_spike_score(results: Sequence[Result]) -> float | None:
 
 @dataclass(frozen=True)
 class Point:
-    """One arm at one warmup and rate, with a trial for each seed."""
+    """One arm at one warmup and learning rate, with a trial for each seed."""
 
     warmup_steps: int
     lr: float
@@ -79,13 +79,13 @@ class Point:
         return not any(result.has_failed or result.summary.beats_prior is False for result in self.results)
 
     def difference_from(self, other: "Point") -> Estimate | None:
-        """Seed by seed."""
+        """Returns the difference of the losses, seed by seed."""
         return estimate([loss - other.losses[seed] for seed, loss in self.losses.items() if seed in other.losses])
 
 
 @dataclass(frozen=True)
 class Curve:
-    """Points by rising rate."""
+    """Points by rising learning rate."""
 
     points: list[Point]
 
@@ -97,7 +97,7 @@ class Curve:
 
     @property
     def lr_sensitivity(self) -> float | None:
-        """Wortsman et al. (2023): the mean over the rates of min(loss, loss at initialisation) − the best of those."""
+        """Wortsman et al. (2023): the mean over the grid of min(loss, loss at initialisation) − the best of those."""
         if len(self.points) < 2 or not all(point.loss for point in self.points):
             return None
         capped = [
@@ -152,19 +152,19 @@ class ArmAnalysis:
 
     @property
     def shortest_warmup(self) -> int | None:
-        """Each warmup is taken at its own best rate."""
+        """Each warmup is taken at its own best learning rate."""
         if self.best is None or len(self.curves) < 2:
             return None
-        limit = self.best.mean + SUFFICIENT * abs(self.best.mean)
-        return min(warmup for warmup, curve in self.curves.items() if curve.best and curve.best.mean <= limit)
+        threshold = self.best.mean + SUFFICIENT * abs(self.best.mean)
+        return min(warmup for warmup, curve in self.curves.items() if curve.best and curve.best.mean <= threshold)
 
     @property
     def edge(self) -> str | None:
-        """`lowest` or `highest` if the best rate is that, of several."""
-        rates = [point.lr for point in self.curves[self.best.warmup_steps].points if point.loss] if self.best else []
-        if self.best is None or len(rates) < 2:
+        """`lowest` or `highest` if the best learning rate is that, of several."""
+        lrs = [point.lr for point in self.curves[self.best.warmup_steps].points if point.loss] if self.best else []
+        if self.best is None or len(lrs) < 2:
             return None
-        return {rates[0]: "lowest", rates[-1]: "highest"}.get(self.best.lr)
+        return {lrs[0]: "lowest", lrs[-1]: "highest"}.get(self.best.lr)
 
     def point(self, warmup_steps: int, lr: float) -> Point | None:
         points = self.curves[warmup_steps].points if warmup_steps in self.curves else []
@@ -198,7 +198,7 @@ class Analysis:
         return self._baselines[arm.name]
 
     def difference(self, arm: ArmAnalysis, point: Point | None = None) -> Estimate | None:
-        """From the baseline at the same warmup and rate; without a point, of each at its own best."""
+        """Returns the difference from the baseline at this point; without a point, of each at its own best."""
         baseline = self.baseline_of(arm)
         if baseline is None or baseline is arm or not arm.is_comparable_with(baseline):
             return None
@@ -206,7 +206,7 @@ class Analysis:
         return ours.difference_from(theirs) if ours and theirs else None
 
     def _choose_baselines(self, text: str | None) -> dict[str, ArmAnalysis | None]:
-        """One arm for all, or with `key=value` each arm's counterpart that has that value."""
+        """Returns one arm for all, or with `key=value` each arm's counterpart that has that value."""
         named = [arm for arm in self.arms if text in (None, arm.name)]
         if named:
             return dict.fromkeys((arm.name for arm in self.arms), named[0])

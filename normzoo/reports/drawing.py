@@ -42,7 +42,7 @@ def create_panels(count: int, height: float = 2.7, width: float = 4.2) -> tuple[
 
 
 def fix_margins(figure: Figure) -> None:
-    """For panels with short labels and no legend. Fitting the margins takes longer than the drawing."""
+    """Sets fixed margins, for panels with short labels and no legend. Fitting them takes longer than the drawing."""
     width, height = figure.get_size_inches()
     figure.set_layout_engine(None)
     figure.subplots_adjust(0.6 / width, 0.5 / height, 1 - 0.5 / width, 1 - 0.3 / height, wspace=0.33, hspace=0.55)

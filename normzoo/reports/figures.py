@@ -53,7 +53,7 @@ def curves_figure(runs: Sequence[RunRecord]) -> Figure | None:
 
 
 def heat_map_figure(run: RunRecord) -> Figure | None:
-    """Depth against time. Each probing is one column, so the dense early ones stay visible."""
+    """Draws depth against time. Each probing is one column, so the dense early ones stay visible."""
     lines = [line for line in run.metrics if "monitor/stream_rms" in line]
     probes = list(dict.fromkeys(probe for line in lines for probe in probes_in(line)))
     if not probes:
@@ -95,7 +95,7 @@ def _draw_coordinates(panels: Sequence[Any], checks: Sequence[dict[str, Any]]) -
 
 
 def inspection_figure(variants: Mapping[str, dict[str, Any]]) -> Figure:
-    """Lines are medians over the seeds, and bands their range."""
+    """Draws the variants. Lines are medians over the seeds, and bands their range."""
     first = next(iter(variants.values()))
     count = len(first["by_depth"]) + 2 * ("coord_check" in first) + ("lr_range" in first)
     figure, panels = create_panels(count, height=3.0)

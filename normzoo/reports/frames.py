@@ -17,7 +17,7 @@ def frame(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
 
 def to_csv(rows: Sequence[Row]) -> str:
     def inert(value: Any) -> Any:
-        """A spreadsheet would run text that starts like a formula."""
+        """Quotes text that starts like a formula, which a spreadsheet would run."""
         return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
 
     # As objects, so that a count beside a missing one stays a whole number.

@@ -102,7 +102,7 @@ class Ladder:
 
 
 def trend(rungs: list[dict[int, float]]) -> str | None:
-    """`rungs` are the differences by seed, from the lowest rung up."""
+    """Names what becomes of a difference. `rungs` have it by seed, from the lowest rung up."""
     if len(rungs) < 2:
         return None
     estimates = [each for rung in rungs if (each := estimate(list(rung.values())))]

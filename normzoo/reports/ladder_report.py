@@ -86,7 +86,7 @@ def ladder_tables(ladder: Ladder) -> list[Table]:
 
 
 def ladder_figure(ladder: Ladder) -> Figure | None:
-    """A triangle marks a value that the grid's edge cuts off, and points to where it lies."""
+    """Draws the designs against the rungs. A triangle points to a value that lies beyond the grid."""
     if not ladder.rungs:
         return None
 

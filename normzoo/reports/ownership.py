@@ -23,7 +23,7 @@ def _read(path: Path) -> str:
 
 
 def write_report_files(page: Path, html: str, beside: Mapping[Path, str]) -> None:
-    """The page lists the hashes of the files `beside` it. Raises, and writes nothing, if a file is not a report's."""
+    """Writes the page, with the hashes of the files `beside` it. If a file is not a report's, it only raises."""
     earlier = _read(page) if page.exists() else ""
     listing, is_report = _LISTING.search(earlier), _PAGE_MARK in earlier
 

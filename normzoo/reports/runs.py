@@ -31,7 +31,7 @@ class RunRecord:
 
 
 def read_runs(folders: Sequence[RunFolder]) -> list[RunRecord]:
-    """Each is named by the part of its path that tells it from the others."""
+    """Reads the runs, and names each by the part of its path that tells it from the others."""
     common = Path(os.path.commonpath([folder.path.parent for folder in folders]))
     return [_read(folder, folder.path.relative_to(common).as_posix()) for folder in folders]
 

@@ -1,4 +1,4 @@
-"""A sweep's figures: loss against rate, maps of where training fails, and probes by depth."""
+"""A sweep's figures: loss against learning rate, maps of where training fails, and probes by depth."""
 
 import math
 from collections.abc import Sequence
@@ -28,13 +28,13 @@ _BY_DEPTH = (
 
 
 def drawn_arms(analysis: Analysis) -> list[ArmAnalysis]:
-    """The best, if there are too many, in their own order."""
+    """Returns the best, if there are too many, in their own order."""
     scored = sorted((arm for arm in analysis.arms if arm.best), key=lambda arm: arm.best.mean if arm.best else 0)
     return [arm for arm in analysis.arms if arm in scored[:MAX_ARMS]]
 
 
 def _curves_by_panel(analysis: Analysis) -> dict[str, dict[str, Curve]]:
-    """A panel for each warmup, or for each value of a key where the arms outnumber the colours."""
+    """Returns a panel for each warmup, or for each value of a key where the arms outnumber the colours."""
     arms = drawn_arms(analysis)
     warmups = sorted({warmup for arm in arms for warmup in arm.curves})
     if len(warmups) <= _MAX_PANELS and any(len(arm.curves) > 1 for arm in arms):
@@ -52,7 +52,7 @@ def _curves_by_panel(analysis: Analysis) -> dict[str, dict[str, Curve]]:
     return panels
 
 
-def rate_figure(analysis: Analysis) -> Figure | None:
+def lr_figure(analysis: Analysis) -> Figure | None:
     panels = _curves_by_panel(analysis)
     if not panels:
         return None
@@ -77,7 +77,7 @@ def rate_figure(analysis: Analysis) -> Figure | None:
 
 
 def draw_curve(axes: Axes, points: Sequence[Point], style: dict[str, Any]) -> Any:
-    """The mean as a line, and each seed as a dot, or as a cross if it failed."""
+    """Draws the mean as a line, and each seed as a dot, or as a cross if it failed."""
     means = [point.mean if point.loss else math.nan for point in points]
     (line,) = axes.plot([point.lr for point in points], means, **style)
     for has_failed, marker in ((False, "."), (True, "x")):
@@ -87,7 +87,7 @@ def draw_curve(axes: Axes, points: Sequence[Point], style: dict[str, Any]) -> An
 
 
 def map_figure(analysis: Analysis) -> Figure | None:
-    """Rate × warmup for each arm; where the warmup does not vary, one map of rate × arm."""
+    """Draws learning rate × warmup for each arm; where the warmup does not vary, one map of learning rate × arm."""
     arms = drawn_arms(analysis)
     by_warmup = any(len(arm.curves) > 1 for arm in arms)
     if by_warmup:
@@ -95,26 +95,26 @@ def map_figure(analysis: Analysis) -> Figure | None:
     else:
         maps = {"": {arm.name: arm.whole for arm in arms}}
     points = [point for arm in arms for point in arm.whole.points]
-    rates, height = sorted({point.lr for point in points}), max(map(len, maps.values()))
-    if not rates or max(len(rates), height) > _MAX_MAP_SIDE:
+    lrs, height = sorted({point.lr for point in points}), max(map(len, maps.values()))
+    if not lrs or max(len(lrs), height) > _MAX_MAP_SIDE:
         return None
     means = np.array([point.mean for point in points if point.loss])
     scale = (LogNorm if spans_decades(means) else Normalize)(means.min(), means.max())
-    width = max(4.2, 0.6 * len(rates) + (1 if by_warmup else 3.5))
+    width = max(4.2, 0.6 * len(lrs) + (1 if by_warmup else 3.5))
     figure, all_axes = create_panels(len(maps), height=0.45 * height + 1, width=width)
     for (title, rows), axes in zip(maps.items(), all_axes, strict=True):
-        image = _draw_map(axes, rows, rates, scale)
+        image = _draw_map(axes, rows, lrs, scale)
         axes.set_title(title, fontsize=10, parse_math=False)
         axes.set(xlabel="learning rate", ylabel="warmup steps" if by_warmup else "")
     figure.colorbar(image, ax=all_axes, label="mean final loss")
     return figure
 
 
-def _draw_map(axes: Axes, rows: dict[str, Curve], rates: list[float], scale: Normalize) -> Any:
-    means = np.full((len(rows), len(rates)), np.nan)
+def _draw_map(axes: Axes, rows: dict[str, Curve], lrs: list[float], scale: Normalize) -> Any:
+    means = np.full((len(rows), len(lrs)), np.nan)
     for row, curve in enumerate(rows.values()):
         for point in curve.points:
-            column = rates.index(point.lr)
+            column = lrs.index(point.lr)
             means[row, column] = point.mean
             words = [f"{point.mean:#.3g}"] if point.loss else []
             words += [f"× {point.failed}/{len(point.losses)}"] * bool(point.failed)
@@ -124,13 +124,13 @@ def _draw_map(axes: Axes, rows: dict[str, Curve], rates: list[float], scale: Nor
             axes.text(column, row, "\n".join(words), ha="center", va="center", fontsize=8, color=colour, weight=weight)
     colours = matplotlib.colormaps["viridis_r"].with_extremes(bad="0.85")
     image = axes.imshow(np.ma.masked_invalid(means), colours, scale, aspect="auto", interpolation="nearest")
-    axes.set_xticks(range(len(rates)), [f"{rate:.3g}" for rate in rates], fontsize=8)
+    axes.set_xticks(range(len(lrs)), [f"{lr:.3g}" for lr in lrs], fontsize=8)
     axes.set_yticks(range(len(rows)), list(rows), fontsize=9, parse_math=False)
     return image
 
 
 def medians_by_depth(point: Point, probe: str) -> np.ndarray:
-    """Over the seeds' last probes; empty if none has this probe."""
+    """Returns the medians of the seeds' last probes; empty if none has this probe."""
     seeds = pd.DataFrame([values for result in point.results if (values := by_block(result.last_probes, probe))])
     return seeds.reindex(columns=range(max(seeds.columns, default=-1) + 1)).median(skipna=False).to_numpy(float)
 
@@ -148,7 +148,7 @@ def _points_to_compare(arms: list[ArmAnalysis]) -> list[Point]:
 
 
 def depth_figure(analysis: Analysis) -> Figure | None:
-    """The learning rate moves every probe, so the arms share one if they can, and the legend gives it."""
+    """Draws the probes by block. The learning rate moves them all, so the arms share one if they can."""
     arms = drawn_arms(analysis)
     best = {
         f"{arm.name} (lr {point.lr:g}, warmup {point.warmup_steps})": point

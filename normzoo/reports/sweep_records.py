@@ -32,7 +32,7 @@ def _identified(analysis: Analysis, arm: ArmAnalysis, result: Result) -> Row:
 
 
 def block_records(analysis: Analysis) -> list[Row]:
-    """A row for each block of each trial, from its last probe."""
+    """Returns a row for each block of each trial, from its last probe."""
     rows = []
     for arm in analysis.arms:
         for result in arm.results:
@@ -47,7 +47,7 @@ def block_records(analysis: Analysis) -> list[Row]:
 
 
 def records(analysis: Analysis) -> dict[str, list[Row]]:
-    """By the name of their CSV file."""
+    """Returns the tables, by the name of their CSV file."""
     arms = [
         _named(analysis, arm)
         | _columns("best_loss", arm.best.loss if arm.best else None)

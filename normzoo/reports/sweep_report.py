@@ -17,7 +17,7 @@ from .ladder import Ladder
 from .ladder_report import ladder_figure, ladder_rows, ladder_tables
 from .ownership import write_report_files
 from .page import data_url, render
-from .sweep_figures import MAX_ARMS, depth_figure, map_figure, rate_figure
+from .sweep_figures import MAX_ARMS, depth_figure, lr_figure, map_figure
 from .sweep_records import block_records, records
 from .sweep_tables import Table, arm_table, detail_tables, notes
 
@@ -44,7 +44,7 @@ class SweepReport:
 
     @functools.cached_property
     def figures(self) -> dict[str, Figure]:
-        drawn = {"loss_by_rate": rate_figure, "map": map_figure, "by_depth": depth_figure}
+        drawn = {"loss_by_rate": lr_figure, "map": map_figure, "by_depth": depth_figure}
         figures = {name: draw(self.analysis) for name, draw in drawn.items()} | {"scale": ladder_figure(self._ladder)}
         return {name: figure for name, figure in figures.items() if figure is not None}
 

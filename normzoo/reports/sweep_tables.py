@@ -73,10 +73,10 @@ def arm_table(analysis: Analysis) -> Table:
             "best loss": format_interval(arm.best.loss) if arm.best else "missing",
             **_comparison(analysis, arm),
             "accuracy": format_percent(arm.best.top1 if arm.best else None),
-            "at rate": format_number(arm.best.lr if arm.best else None),
+            "at lr": format_number(arm.best.lr if arm.best else None),
             "at warmup": str(arm.best.warmup_steps) if arm.best and len(arm.curves) > 1 else "",
             "LR sensitivity": format_number(arm.lr_sensitivity, "#.3g"),
-            "largest stable rate": format_stable_lr(arm.whole),
+            "largest stable lr": format_stable_lr(arm.whole),
             "shortest warmup": format_number(arm.shortest_warmup, "d"),
             "failed": f"{arm.failed}/{arm.scored}",
             "missing": str(len(arm.results) - arm.scored or ""),
@@ -94,9 +94,9 @@ def detail_tables(analysis: Analysis) -> list[Table]:
             title: arm.name,
             "warmup": str(warmup),
             "best loss": format_interval(curve.best.loss) if curve.best else "missing",
-            "at rate": format_number(curve.best.lr if curve.best else None),
+            "at lr": format_number(curve.best.lr if curve.best else None),
             "LR sensitivity": format_number(curve.lr_sensitivity, "#.3g"),
-            "largest stable rate": format_stable_lr(curve),
+            "largest stable lr": format_stable_lr(curve),
         }
         for arm in analysis.arms
         for warmup, curve in arm.curves.items()
@@ -106,7 +106,7 @@ def detail_tables(analysis: Analysis) -> list[Table]:
         {
             title: arm.name,
             "warmup": str(point.warmup_steps),
-            "rate": format_number(point.lr),
+            "lr": format_number(point.lr),
             "loss": format_interval(point.loss) or "missing",
             "accuracy": format_percent(point.top1),
             "failed": f"{point.failed}/{len(point.losses)}",
@@ -123,8 +123,8 @@ def detail_tables(analysis: Analysis) -> list[Table]:
     ]
     refused = [{"trial": label(result.record.parameters), "why": result.problem or ""} for result in analysis.refused]
     tables = [
-        Table("Each warmup at its best rate", warmups),
-        Table("Each rate", points),
+        Table("Each warmup at its best learning rate", warmups),
+        Table("Each learning rate", points),
         Table("Failed and unfinished trials", troubled),
         Table("Refused by the zoo", refused),
     ]
@@ -137,7 +137,7 @@ def _listed(names: list[str]) -> str:
 
 
 def notes(analysis: Analysis) -> list[str]:
-    """What a reader must know before quoting the table."""
+    """Returns what a reader must know before quoting the table."""
     arms, results = analysis.arms, analysis.results
     missing = [result.status for result in results if result.loss is None]
     counts = ", ".join(f"{missing.count(status)} {status}" for status in dict.fromkeys(missing))
@@ -146,14 +146,14 @@ def notes(analysis: Analysis) -> list[str]:
         "One seed only, so there is no interval and nothing can be told from noise": [
             arm.name for arm in arms if arm.best and len(arm.best.losses) == 1
         ],
-        "The best rate lies at the edge of the grid, so a better one may lie beyond": [
+        "The best learning rate lies at the edge of the grid, so a better one may lie beyond": [
             f"{arm.name} (the {arm.edge})" for arm in arms if arm.edge
         ],
-        "One rate only, so the rate is not tuned": [
+        "One learning rate only, so it is not tuned": [
             arm.name for arm in arms if arm.best and len(arm.curves[arm.best.warmup_steps].points) == 1
         ],
         "Seeds failed even at the best setting": [arm.name for arm in arms if arm.best and arm.best.failed],
-        "A rate below the largest stable one failed": [arm.name for arm in arms if _fails_below_stable(arm)],
+        "A learning rate below the largest stable one failed": [arm.name for arm in arms if _fails_below_stable(arm)],
         "Not compared with the baseline, whose loss is of another task or other validation images": [
             arm.name for arm, baseline in baselines.items() if baseline and not arm.is_comparable_with(baseline)
         ],

@@ -14,7 +14,7 @@ from .records import FORMAT_VERSION, Checkpoint
 
 
 def list_checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """Returns their paths by step, oldest first."""
     matches = (re.fullmatch(r"step-(\d+)\.pt", path.name) for path in folder.glob("step-*.pt"))
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 

@@ -37,13 +37,13 @@ def may_change_on_resume(key: str) -> bool:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], matters: Callable[[str], bool]) -> list[str]:
-    """Between two flat configs, a line for each."""
+    """Returns a line for each key in which two flat configs differ."""
     keys = [key for key in dict.fromkeys([*old, *new]) if old.get(key) != new.get(key) and matters(key)]
     return [f"  {key}: {old.get(key)!r} then, {new.get(key)!r} now" for key in keys]
 
 
 def strict(value: Any) -> Any:
-    """JSON has no NaN or infinity; they become null."""
+    """Replaces NaN and infinity, which JSON lacks, with null."""
     if isinstance(value, dict):
         return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -133,7 +133,7 @@ class RunFolder:
         return load_config(str(self.config), overrides)[0]
 
     def with_stored_precision(self, config: Config) -> Config:
-        """A run that is requeued on other hardware keeps the precision that `auto` gave it."""
+        """Gives a run that is requeued on other hardware the precision that `auto` gave it at first."""
         if config.train.precision != "auto" or not self.config.is_file():
             return config
         return config.updated("train", precision=self.stored_config().train.precision)
@@ -186,7 +186,7 @@ class RunFolder:
             file.write(json.dumps(strict(metrics), allow_nan=False) + "\n")
 
     def read_metrics(self, count: int | None = None) -> list[dict[str, Any]]:
-        """The first `count` lines, or all but a last one that a kill cut short."""
+        """Returns the first `count` lines, or all but a last one that a kill cut short."""
         content = self.metrics.read_bytes() if self.metrics.exists() else b""
         try:
             return [json.loads(line) for line in content.split(b"\n")[:-1][:count]]

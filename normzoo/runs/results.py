@@ -90,7 +90,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Arm:
-    """Trials whose configs differ in seed, rate and warmup only."""
+    """Trials whose configs differ in seed, learning rate and warmup only."""
 
     name: str
     settings: dict[str, str]  # those that tell it from the other arms
@@ -128,7 +128,7 @@ def _read(folder: RunFolder, name: str) -> Result:
 
 
 def group_into_arms(results: Sequence[Result]) -> list[Arm]:
-    """By the whole config, the images, the weights and the code, so that runs which differ are never averaged."""
+    """Groups by the whole config, the images, the weights and the code, so that different runs are never averaged."""
     by_config: dict[str, list[Result]] = {}
     for result in results:
         config = {key: value for key, value in settings(result.record.config).items() if key not in AXES}
@@ -150,7 +150,7 @@ def group_into_arms(results: Sequence[Result]) -> list[Arm]:
 
 
 def _split_by_inputs(results: list[Result]) -> list[list[Result]]:
-    """A run that knows fewer fingerprints joins the one group that it fits. A trial that never started joins any."""
+    """Groups by fingerprints. A run that knows fewer joins the one group that it fits; one never started joins any."""
     groups: list[tuple[Fingerprints, list[Result]]] = []
     for result in sorted(results, key=lambda result: -len(result.fingerprints)):
         own = result.fingerprints
@@ -188,7 +188,7 @@ def _swept_keys(record: TrialRecord) -> list[str]:
 
 
 def _naming_keys(rows: list[dict[str, str]], swept: list[str]) -> list[str]:
-    """The swept keys that vary, and as few others as it takes to tell the rows apart."""
+    """Returns the swept keys that vary, and as few others as it takes to tell the rows apart."""
 
     def kinds(keys: list[str]) -> int:
         return len({tuple(row.get(key) for key in keys) for row in rows})

@@ -75,7 +75,7 @@ class Tracker:
         say(f"wandb is offline{reason}. To upload this run: wandb sync {shlex.quote(str(Path(self._run.dir).parent))}")
 
     def catch_up(self, lines: list[dict[str, Any]]) -> None:
-        """After a resume wandb may lack the last lines, or be ahead of the checkpoint."""
+        """Logs the lines that wandb lacks after a resume. It may also be ahead of the checkpoint."""
         if self._run is not None and self._run.resumed:
             with self._guarded():
                 self._known_step = self._run.summary.get("step", 0)

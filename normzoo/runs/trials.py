@@ -63,7 +63,7 @@ def changes_result(key: str) -> bool:
 
 
 def settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a flat config's keys that decide the result. Defaults are left out, so new keys change nothing."""
+    """Returns the part of a flat config that decides the result. Defaults are left out, so new keys change nothing."""
     return {
         key: value
         for key, value in config.items()
@@ -72,7 +72,7 @@ def settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def identity(config: Mapping[str, Any], with_root: bool) -> str:
-    """`data.root` counts only where it varies, so that a data set can be moved."""
+    """Returns a trial's key. `data.root` counts only where it varies, so that a data set can be moved."""
     return json.dumps(settings(config) | ({"data.root": config["data.root"]} if with_root else {}), sort_keys=True)
 
 
@@ -85,7 +85,7 @@ def short_key(key: str) -> str:
 
 
 def with_trial_defaults(config: Config, origins: Origins, group: str, name: str) -> Config:
-    """Trials are grouped in wandb, and leave the report to the sweep."""
+    """Groups a trial with its sweep in wandb, and leaves the report to the sweep."""
     defaults = {"group": os.environ.get("WANDB_RUN_GROUP") or group, "name": name or None, "report": False}
     return config.updated(
         "log", **{key: value for key, value in defaults.items() if f"log.{key}" not in origins.of_key}
@@ -98,7 +98,7 @@ def is_run(path: Path) -> bool:
 
 
 def find_runs(path: Path, seen: set[Path] | None = None) -> Iterator[RunFolder]:
-    """The run folders and trials at or under a path, by name."""
+    """Yields the run folders and trials at or under a path, by name."""
     seen = set() if seen is None else seen
     if not path.is_dir() or path.resolve() in seen:
         return

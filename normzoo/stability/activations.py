@@ -59,7 +59,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
 
 
 def token_similarity(tokens: Tensor) -> float:
-    """The mean cosine between two different tokens of an image, for (B, N, C). It is 1 at rank collapse."""
+    """Returns the mean cosine between two different tokens of an image, for (B, N, C). It is 1 at rank collapse."""
     directions = F.normalize(upcast(tokens), dim=-1)
     pairs = directions.sum(dim=1).square().sum(dim=-1) - directions.square().sum(dim=(1, 2))
     return pairs.mean().item() / (tokens.shape[1] * (tokens.shape[1] - 1))
@@ -200,7 +200,7 @@ def _fused_logits(
 
 
 def _branch_ends(block: Any) -> dict[str, tuple[nn.Module, bool]]:
-    """The module whose output a branch adds, and whether the recorder must keep track of that sum itself."""
+    """Returns the module whose output a branch adds, and whether the recorder must keep track of that sum itself."""
     if isinstance(block, Block):
         return {name: (getattr(block, name).drop_path, False) for names in block.sublayers for name in names}
     if type(block) in _TWO_BRANCH_BLOCKS:

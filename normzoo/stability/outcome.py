@@ -48,7 +48,7 @@ class Failure(NamedTuple):
 def is_unstable(has_failed: bool, beats_prior: bool, lower_lr_learned: bool) -> bool:
     """Returns whether a learning rate is too high. This is the one meaning of "stable".
 
-    A run that blew up and is still recovering ends as `completed`. Only a lower rate tells it from a slow start.
+    A run that blew up and is still recovering ends as `completed`, as a slow start does. Lower lrs tell which.
     """
     return has_failed or (lower_lr_learned and not beats_prior)
 
@@ -59,7 +59,7 @@ def is_clear_gain(gain: float, standard_error: float, count: int, prior_loss: fl
 
 
 def are_clear_gains(gains: Sequence[float], prior_loss: float) -> bool:
-    """As `is_clear_gain`, from each batch's gain: the prior's loss on it less the model's."""
+    """Returns `is_clear_gain` of each batch's gain: the prior's loss on it less the model's."""
     if (count := len(gains)) < 2:
         return False
     mean = fmean(gains)
@@ -76,7 +76,7 @@ class FailureDetector:
     def __init__(
         self, prior: Prior, steps: int, warmup_steps: int = 0, patience: int | None = None, window: int | None = None
     ) -> None:
-        """`patience` is `monitor.stop_collapsed_after`, and `window` is the history's."""
+        """Starts with no history. `patience` is `monitor.stop_collapsed_after`, and `window` is the history's."""
         self.prior = prior
         self.history = History.for_run(steps, window)
         self.has_jumped = False  # at the last update

@@ -51,7 +51,7 @@ class BlockParameters:
             self.watched[probe, label_of.get(values, OTHER)].append(values)
 
     def read_values(self) -> Readings:
-        """Mean absolute values."""
+        """Returns the mean absolute values of the gates and the norms' parameters."""
         readings: Readings = defaultdict(dict)
         for (probe, label), tensors in self.watched.items():
             values = torch.cat([full_tensor(tensor.detach()).flatten() for tensor in tensors])
@@ -77,7 +77,7 @@ class BlockParameters:
         return {p: p.detach().clone() for p in self._matrices}
 
     def read_update(self, before: dict[nn.Parameter, Tensor]) -> Readings:
-        """Of the matrices alone: norm gains, which start at 1, would swamp the denominator."""
+        """Returns the update ratios of the matrices alone: norm gains, at about 1, would swamp the denominator."""
         ratios = {}
         for label, parameters in self.groups.items():
             if matrices := [parameter for parameter in parameters if parameter in before]:

@@ -140,7 +140,10 @@ class Findings:
     def post_mortem(
         self, step: int, reason: str, origin: Finding | None, checkpoint: str | None, config: Mapping[str, Any]
     ) -> PostMortem:
-        """`origin` is where a value first stopped being finite, and `config` is the run's flat one."""
+        """Sums up a failure.
+
+        `origin` is where a value first stopped being finite, and `config` is the run's flat one.
+        """
         findings = self.in_order(origin)
         first = origin or next(iter(findings), None)
         # Later findings are mostly consequences of the first.

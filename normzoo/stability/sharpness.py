@@ -17,7 +17,7 @@ NO_SYNCHRONIZED_SHARPNESS = "Sharpness needs a second derivative, and synchronis
 
 
 def top_eigenvalue(multiply: Callable[[Tensor], Tensor], like: Tensor) -> float:
-    """The largest eigenvalue of a symmetric operator, by Lanczos iteration.
+    """Returns the largest eigenvalue of a symmetric operator, by Lanczos iteration.
 
     Unlike power iteration it is not drawn to a large negative eigenvalue, and unlike scipy's it keeps
     three vectors, on the model's device.
@@ -41,7 +41,7 @@ def top_eigenvalue(multiply: Callable[[Tensor], Tensor], like: Tensor) -> float:
 
 
 def _adam_scaling(optimizer: Optimizer | None, parameters: Sequence[Tensor]) -> Tensor | None:
-    """P^-½, for P = √v̂ + ε. None unless the optimiser treats every parameter as Adam does."""
+    """Returns P^-½, for P = √v̂ + ε. None unless the optimiser treats every parameter as Adam does."""
     groups = {p: group for group in optimizer.param_groups for p in group["params"]} if optimizer else {}
     parts = []
     for parameter in parameters:

@@ -23,19 +23,22 @@ class Task:
         self.inputs = inputs
 
     def examples(self, batch: Batch, draws: Draws) -> Examples:
-        """A training batch, with everything that is random about it."""
+        """Returns a training batch, with everything that is random about it."""
         raise NotImplementedError
 
     def loss(self, model: Forward, examples: Examples) -> Tensor:
-        """The mean training loss."""
+        """Returns the mean training loss."""
         raise NotImplementedError
 
     def scores(self, model: nn.Module, batch: Batch, positions: list[int]) -> dict[str, Tensor]:
-        """Validation scores for each image, `loss` among them. `positions` are the images' places in the split."""
+        """Returns validation scores for each image, `loss` among them.
+
+        `positions` are the images' places in the split.
+        """
         raise NotImplementedError
 
     def prior(self, data: Data) -> Prior:
-        """The scores that a run must beat to have learned anything."""
+        """Returns the scores that a run must beat to have learned anything."""
         raise NotImplementedError
 
     def draw_samples(self, model: nn.Module, path: Path) -> Path | None:

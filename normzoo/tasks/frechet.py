@@ -33,7 +33,7 @@ class FeatureExtractor:
 
 
 def frechet_distance(first: Tensor, second: Tensor) -> float:
-    """‖μ₁ − μ₂‖² + tr(Σ₁ + Σ₂ − 2 (Σ₁Σ₂)^½), for features of shape (N, D)."""
+    """Returns ‖μ₁ − μ₂‖² + tr(Σ₁ + Σ₂ − 2 (Σ₁Σ₂)^½), for features of shape (N, D)."""
     first, second = first.double(), second.double()
     a, b = (
         torch.linalg.qr((features - features.mean(dim=0)) / (len(features) - 1) ** 0.5, mode="r").R

@@ -18,7 +18,7 @@ def _mean_per_image(values: Tensor) -> Tensor:
 
 
 def flow_losses(denoise: Denoiser, clean: Tensor, noise: Tensor, uniform: Tensor) -> dict[str, Tensor]:
-    """Flow matching as in SiT (Ma et al., 2024): time runs from noise at 0 to data at 1."""
+    """Returns the losses of flow matching, as in SiT (Ma et al., 2024): time runs from noise at 0 to data at 1."""
     velocity = denoise(noise.lerp(clean, uniform.view(-1, 1, 1, 1)), uniform)
     mse = _mean_per_image((velocity - (clean - noise)).square())
     return {"loss": mse, "mse": mse}
@@ -47,7 +47,7 @@ def _timesteps(uniform: Tensor) -> Tensor:
 
 
 def best_multiple_mse(objective: str, power: float | Tensor, uniform: Tensor) -> Tensor:
-    """The error of the best prediction c · noisy image at each noise level, for pixels of mean square `power`."""
+    """Returns the least error of c · noisy image at each noise level, for pixels of mean square `power`."""
     if objective == "flow":
         t = uniform
         return power + 1 - (t * power - (1 - t)).square() / (t.square() * power + (1 - t).square())
@@ -56,7 +56,7 @@ def best_multiple_mse(objective: str, power: float | Tensor, uniform: Tensor) ->
 
 
 def ddpm_losses(denoise: Denoiser, clean: Tensor, noise: Tensor, uniform: Tensor) -> dict[str, Tensor]:
-    """DiT's loss: the error of the predicted noise, plus the step's variational term if a variance is predicted."""
+    """Returns DiT's loss: the noise's error, plus the step's variational term if a variance is predicted."""
     t = _timesteps(uniform)
     at_t = {name: values.to(clean)[t].view(-1, 1, 1, 1) for name, values in _SCHEDULE.items()}
     output = denoise(at_t["signal"] * clean + at_t["noise"] * noise, t)
@@ -77,7 +77,7 @@ def ddpm_losses(denoise: Denoiser, clean: Tensor, noise: Tensor, uniform: Tensor
 
 
 def _pixel_surprise(clean: Tensor, gap: Tensor, log_variance: Tensor) -> Tensor:
-    """−log of the probability that the last step gives the pixel's 8-bit bin; the outer bins are open."""
+    """Returns −log of the probability that the last step gives the pixel's 8-bit bin; the outer bins are open."""
     precision = (-0.5 * log_variance).exp()
     # Mirrored into the lower tail, where the difference of two CDFs keeps its digits.
     side = torch.where(gap > 0, -1.0, 1.0)

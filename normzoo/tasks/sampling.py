@@ -76,7 +76,7 @@ def _ddim_step(scheduler: Any, noise: Tensor, t: Tensor, x: Tensor) -> Tensor:
 
 
 def guided(model: Any, x: Tensor, t: Tensor, labels: Tensor, config: DiffusionConfig) -> Tensor:
-    """The model's output, with its prediction pushed away from the one for no class. The variance is not."""
+    """Returns the model's output, with its prediction pushed away from the one for no class. The variance is not."""
     output = model(x, t, labels).float()
     if config.guidance != 1:
         channels = x.shape[1] if config.guidance_channels == "all" else min(3, x.shape[1])
@@ -110,7 +110,7 @@ def _sample_batch(model: Any, labels: Tensor, indices: range, config: DiffusionC
 
 
 def sample(model: Any, labels: Tensor, config: DiffusionConfig, seed: int, batch_size: int) -> Iterator[Tensor]:
-    """uint8 batches (B, C, H, W), with an image for each label. The model is in evaluation mode."""
+    """Yields uint8 batches (B, C, H, W), with an image for each label. The model is in evaluation mode."""
     for start in range(0, len(labels), batch_size):
         part = labels[start : start + batch_size]
         yield _sample_batch(model, part, range(start, start + len(part)), config, seed)

@@ -56,7 +56,7 @@ def _options(device: torch.device) -> dict[str, Any]:
 
 
 def compile_blocks(model: nn.Module, key: object) -> None:
-    """A model with the same `key` as the last one, as in a sweep over rates, reuses its code at once."""
+    """Compiles its blocks. A model with the last one's `key`, as in a sweep over learning rates, reuses its code."""
     if _compiled_for != [key]:
         torch.compiler.reset()  # or earlier models would count towards the limit on graphs
         _compiled_for[:] = [key]

@@ -36,7 +36,7 @@ def gpu_count() -> int:
 
 
 def gpu_names() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES spells them."""
+    """Returns the GPUs as CUDA_VISIBLE_DEVICES spells them."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return (visible.split(",") if visible else list(map(str, range(gpu_count()))))[: gpu_count()]
 
@@ -107,7 +107,7 @@ def use_machine(threads: int) -> torch.device:
 
 
 def keep_freed_memory(keep: bool) -> None:
-    """By default glibc unmaps each large tensor when it is freed, and every step on a CPU faults the pages back in."""
+    """Stops glibc from unmapping each large tensor when it is freed: every step would fault the pages back in."""
     if device_type() == "cpu" and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         # Its settings cannot be read. The second values are where its own tuning ends once it has seen large blocks.

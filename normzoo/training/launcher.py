@@ -46,7 +46,7 @@ def reshards_after_forward() -> bool:
 
 
 def check_launcher(config: Config) -> None:
-    """For a config whose precision is resolved."""
+    """Raises if the launcher's settings do not fit a config whose precision is resolved."""
     for variable, name in _UNSUPPORTED.items():
         if _is_set(f"ACCELERATE_USE_{variable}"):
             raise UserError(f"The launcher asks for {name}, but normzoo trains with DDP or FSDP2 only.")
@@ -71,7 +71,7 @@ def check_launcher(config: Config) -> None:
 
 
 def _dropped_processes() -> bool:
-    """The single-process launcher adds a rendezvous port if, and only if, it was asked for more."""
+    """Detects a single-process launcher that was asked for more: then, and only then, it adds a rendezvous port."""
     if "WORLD_SIZE" in os.environ or not {"ACCELERATE_MIXED_PRECISION", "MASTER_PORT"} <= os.environ.keys():
         return False
     try:
@@ -98,7 +98,7 @@ def _check_fsdp(config: Config) -> None:
 
 @contextlib.contextmanager
 def _fsdp_hidden() -> Iterator[None]:
-    """Accelerate then only joins the ranks, and `sharding` does the rest."""
+    """Hides the request for FSDP, so that Accelerate only joins the ranks, and `sharding` does the rest."""
     value = os.environ.pop(_FSDP, None)
     try:
         yield

@@ -45,7 +45,7 @@ class ModelSource:
         return self.architecture in MODELS
 
     def weights_fingerprint(self) -> str | None:
-        """Of weights on this disk, which could be replaced."""
+        """Returns a hash of the weights if they lie on this disk, where they could be replaced."""
         files = [Path(self.weights_file)] if self.weights_file else []
         if not files and self.name.startswith("local-dir:"):
             folder = Path(self.name.removeprefix("local-dir:"))
@@ -78,7 +78,7 @@ def explain_missing_model(run: RunFolder) -> str:
 
 
 def model_folder(path: Path) -> Path:
-    """The exported model in a run folder, or the folder itself if it is one."""
+    """Returns the exported model in a run folder, or the folder itself if it is one."""
     run = RunFolder(path)
     if run.config.is_file() and run.data.is_file() and not run.has_model:
         raise UserError(explain_missing_model(run))
@@ -89,7 +89,7 @@ def model_folder(path: Path) -> Path:
 
 
 def _folder_describing(weights: Path) -> Path | None:
-    """The model folder that has the sizes and input format for a run's checkpoint or a saved model's file."""
+    """Returns the model folder that has the sizes and input format for a run's checkpoint or a saved model's file."""
     if (weights.parent.parent / "config.yaml").is_file() and weights.parent.name == "checkpoints":
         return model_folder(weights.parent.parent)
     description = weights.with_name("config.json")
@@ -130,7 +130,7 @@ def find_model(config: ModelConfig) -> ModelSource:
 
 
 def input_format(config: Config, source: ModelSource) -> InputFormat:
-    """For a resolved config. Pretrained weights keep the normalisation that they were trained with."""
+    """Returns a resolved config's format. Pretrained weights keep the normalisation that they were trained with."""
     data = find_source(config.data.name)[1]
     channels = config.model.arguments.get("in_chans", data.channels)
     if channels not in (1, 3) or isinstance(channels, bool):
@@ -153,7 +153,7 @@ def create_model(
     load_weights: bool,
     images: Tensor | None = None,
 ) -> nn.Module:
-    """`images` are for measuring what a swap of norms does to pretrained weights."""
+    """Builds the config's model. `images` are for measuring what a swap of norms does to pretrained weights."""
     arguments: dict[str, Any] = config.model.arguments | {"in_chans": inputs.channels}
     swap = None if source.is_zoo else _take_swap(arguments)
     if arguments.setdefault("num_classes", num_classes) != num_classes:

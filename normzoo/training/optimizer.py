@@ -88,7 +88,7 @@ def set_learning_rate(optimizer: Optimizer, lr: float) -> None:
 
 @contextlib.contextmanager
 def orthogonalizing_in_fp32() -> Iterator[None]:
-    """timm's Muon has no option for it, and its bf16 products are nine times slower on a CPU without bf16."""
+    """Makes timm's Muon use fp32. It has no option for it, and bf16 is nine times slower on a CPU without bf16."""
     in_bf16 = muon.zeropower_via_newtonschulz
     muon.zeropower_via_newtonschulz = functools.partial(in_bf16, dtype=torch.float32)
     try:

@@ -27,7 +27,7 @@ class TrainingProgress:
         return self._timed_updates * self.batch_size / self._timed_seconds if self._timed_seconds else None
 
     def start_step(self, is_typical: bool) -> None:
-        """The first update warms up, and another may compile. Neither says anything of the speed."""
+        """Starts the clock. The first update warms up, and another may compile; neither says anything of the speed."""
         self._is_timed, self._started = is_typical and self._started is not None, time.perf_counter()
 
     def end_step(self, step: int, loss: float) -> None:

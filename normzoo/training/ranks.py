@@ -26,18 +26,18 @@ class Ranks:
         return self._accelerator.reduce(values.to(self._accelerator.device), "sum").cpu()
 
     def any(self, *flags: bool) -> Sequence[bool]:
-        """For each flag, whether some rank has it set."""
+        """Returns, for each flag, whether some rank has it set."""
         return flags if self.count == 1 else self.sum(torch.tensor(flags).float()).bool().tolist()
 
     def gather(self, rows: Tensor) -> Tensor:
-        """Each rank's rows, in the order of the global batch."""
+        """Returns each rank's rows, in the order of the global batch."""
         return rows if self.count == 1 else self._accelerator.gather(rows.contiguous())
 
     def agree(self, value: Any) -> bool:
         return all(other == value for other in gather_object([value]))
 
     def all_do(self, action: Callable[[], T]) -> T:
-        """A mistake or a failing disk on one rank is raised on all, so that none is left waiting."""
+        """Runs it on every rank. A mistake or a failing disk on one is raised on all, so that none is left waiting."""
         if self.count == 1:
             return action()
         result: Any = None
@@ -51,6 +51,6 @@ class Ranks:
         return result
 
     def first_does(self, action: Callable[[], T]) -> T:
-        """Every rank gets the result."""
+        """Runs it on the first rank, and gives every rank the result."""
         result = self.all_do(lambda: action() if self.is_first else None)
         return gather_object([result])[0]

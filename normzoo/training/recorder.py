@@ -118,7 +118,10 @@ class RunRecorder(Observer):
         return stopping
 
     def _may_replay_from_here(self) -> bool:
-        """The weights before a failure may be past saving, so they count only if there are no better."""
+        """Returns whether to keep the weights before a failure.
+
+        They may be past saving, so only if there are no better.
+        """
         if not self.detector.history.is_healthy or self._last_good_step is not None:
             return False
         weights = self.state.weights()

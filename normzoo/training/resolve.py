@@ -99,7 +99,7 @@ class Plan:
         return Proxy(self.source.architecture, self.meta_model().width, full.meta_model().width, share)
 
     def inputs_record(self, data_record: dict[str, Any]) -> dict[str, Any]:
-        """As `data.json` holds it."""
+        """Returns the record of the data, the weights and the code, as `data.json` holds it."""
         weights = self.source.weights_fingerprint() if self.config.model.pretrained else None
         return data_record | {"weights_fingerprint": weights, **self.code.record(), "version": __version__}
 
@@ -119,7 +119,7 @@ class Plan:
         return replace(self, config=self.config.updated("train", compile=pays))
 
     def _has_work_to_fuse(self) -> bool:
-        """In fp32 on a CPU, torch's own kernels for a LayerNorm ViT or ConvNeXt are as quick, and need less memory."""
+        """Returns false for a LayerNorm ViT or ConvNeXt in fp32 on a CPU, where torch's own kernels are as quick."""
         if not self.source.is_zoo:
             return False
         has_quick_kernels = MODELS[self.source.architecture].family.has_quick_kernels
@@ -127,7 +127,7 @@ class Plan:
         return not (is_plain and (hardware.device_type(), self.config.train.precision) == ("cpu", "fp32"))
 
     def expected_train_images(self) -> int | None:
-        """The size of the training set, where the config alone tells it."""
+        """Returns the size of the training set, where the config alone tells it."""
         data = self.config.data
         if data.train_size:
             return data.train_size
@@ -140,7 +140,7 @@ class Plan:
 
 @contextlib.contextmanager
 def _blaming(section: str, origins: Origins) -> Iterator[None]:
-    """timm and torch report a bad argument with any of these."""
+    """Turns the errors with which timm and torch report a bad argument into one that names its key."""
     try:
         yield
     except (
@@ -157,12 +157,12 @@ def _blaming(section: str, origins: Origins) -> Iterator[None]:
 
 
 def is_refusal(error: UserError) -> bool:
-    """Whether the options were valid, but the zoo refuses them together."""
+    """Returns whether the options were valid, but the zoo refuses them together."""
     return isinstance(error.__cause__, RefusedCombinationError)
 
 
 def resolve(config: Config, origins: Origins, checked: dict[str, Built] | None = None) -> Plan:
-    """`checked` remembers models and optimisers between calls, so that a sweep builds each once."""
+    """Returns the plan. `checked` remembers models and optimisers between calls, so that a sweep builds each once."""
     code = import_user_code(config.imports, origins)
     with _blaming("data", origins):
         config = _resolve_data(config)
@@ -257,7 +257,7 @@ def _resolve_data(config: Config) -> Config:
 
 
 def _resolve_augment(config: Config, origins: Origins) -> Config:
-    """A crop's setting is dropped when a later layer chose another crop, and refused otherwise."""
+    """Drops a crop's setting if a later layer chose another crop, and otherwise refuses it."""
     for name, crop in (("padding", "pad"), ("min_scale", "resized")):
         default = AugmentConfig.model_fields[name].default
         if config.augment.crop != crop and getattr(config.augment, name) != default:

@@ -87,7 +87,7 @@ def train(
 
 
 def _load_on_every_rank(config: DataConfig, load: Callable[[DataConfig], Data], accelerator: Accelerator) -> Data:
-    """Each machine's first process goes first, so that it alone downloads or decodes."""
+    """Loads the data. Each machine's first process goes first, so that it alone downloads or decodes."""
     ranks = Ranks(accelerator)
     data = ranks.all_do(lambda: load(config) if accelerator.is_local_main_process else None)
     return ranks.all_do(lambda: data or load(config))

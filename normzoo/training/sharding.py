@@ -24,7 +24,7 @@ def shard(structure: Structure, device: torch.device, reshard_after_forward: boo
 
 
 def gathered(tree: Any) -> Any:
-    """Every rank must call it. Shards come back whole and on the CPU, where a large model's state has room."""
+    """Returns the full tensors on the CPU, where a large model's state has room. Every rank must call it."""
     return tree_map_only(DTensor, lambda part: part.full_tensor().cpu(), tree)
 
 
@@ -33,7 +33,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def split_like(whole: Any, target: Tensor | None) -> Any:
-    """`whole` sharded as `target` is, if it has that shape."""
+    """Returns `whole` sharded as `target` is, if it has that shape."""
     if not isinstance(target, DTensor) or not isinstance(whole, Tensor) or whole.shape != target.shape:
         return whole
     return distribute_tensor(whole.to(target.device), target.device_mesh, target.placements, src_data_rank=None)

@@ -9,7 +9,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """SIGTERM and Ctrl-C ask for a stop after this update. A second Ctrl-C stops at once."""
+    """Turns SIGTERM and Ctrl-C into a request to stop after this update. A second Ctrl-C stops at once."""
     requested = threading.Event()
     interrupts = 0
 

@@ -74,7 +74,7 @@ class TrainState:
 
     @torch.no_grad()
     def _initialize_norms_from_data(self) -> None:
-        """From the whole first batch, however it is split. FSDP would also discard what a forward pass writes."""
+        """Sets them from the whole first batch, however it is split. FSDP would discard what a forward pass writes."""
         if norms := self.structure.data_initialized_norms:
             scratch, examples = copy.deepcopy(self.model), self.first_examples()
             self.seed_dropout(1)

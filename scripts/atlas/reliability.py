@@ -38,7 +38,7 @@ def read_cases(part: str) -> list[Case]:
             continue
         name = STUDIES[row["sweep"]].names[row["arm"]]
         arm = arms[row["sweep"]][name]
-        rates = float(row["forecast"] or forecast.LOWEST_RATE), float(row["breaks_at"] or lr_range.HIGHEST_RATE)
+        rates = float(row["forecast"] or forecast.LOWEST_LR), float(row["breaks_at"] or lr_range.HIGHEST_LR)
         if (found := arm.whole.largest_stable_lr) and (not arm.whole.is_stable_throughout or found > 2 * rates[0]):
             cost = float(row["seconds"]) / sum(result.summary.seconds or 0 for result in arm.results)
             cases.append(Case(row["sweep"], name, found, *rates, cost))

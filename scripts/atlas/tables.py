@@ -29,9 +29,9 @@ def arm_table(study: Study) -> str:
                 "Best loss": format_interval(arm.best.loss),
                 "Δ": _difference(arm.best, baseline.best),
                 "Accuracy": format_percent(arm.best.top1),
-                "At rate": f"{arm.best.lr:g}" + {None: "", "lowest": " ↓", "highest": " ↑"}[arm.edge],
+                "At lr": f"{arm.best.lr:g}" + {None: "", "lowest": " ↓", "highest": " ↑"}[arm.edge],
                 **({f"Δ at {study.shown_rate}": _difference(*shown)} if shown else {}),
-                "Largest stable rate": format_stable_lr(arm.whole) + " †" * arm.whole.fails_below_stable,
+                "Largest stable lr": format_stable_lr(arm.whole) + " †" * arm.whole.fails_below_stable,
                 "LR sensitivity": f"{arm.lr_sensitivity:#.2g}" if study.has_common_rates else "",
             }
         )

@@ -49,7 +49,7 @@ SOURCES = {
 
 
 def find_source(name: str) -> tuple[str, SourceKind]:
-    """The canonical name and the source. Raises ValueError for an unknown name."""
+    """Returns the canonical name and the source. Raises ValueError for an unknown name."""
     if name.startswith("hf:"):
         return name, SourceKind(load_hub)
     name = choose("data set name", name, SOURCES, " Write hf:owner/name for one on the Hugging Face hub.")

@@ -10,7 +10,7 @@ from ..images import DecodedImages, Source, Split
 
 
 def load_digits(root: Path, config: DataConfig) -> Source:
-    """Every fifth image is held out: 1,437 for training and 360 for validation."""
+    """Loads them, and holds every fifth image out: 1,437 for training and 360 for validation."""
     from sklearn import datasets  # slow to import
 
     digits = datasets.load_digits()

@@ -43,7 +43,7 @@ def _is_annotated(folder: Path) -> bool:
 
 
 def _annotated_files(folder: Path) -> FilesByClass:
-    """Tiny ImageNet's validation split: one folder of images, and a table of their classes."""
+    """Reads Tiny ImageNet's validation split: one folder of images, and a table of their classes."""
     table = folder / _TINY_ANNOTATIONS
     files: FilesByClass = {}
     for fields in sorted(line.split() for line in read_text(table, 1 << 24).splitlines() if line.strip()):
@@ -144,7 +144,7 @@ def load_folder(root: Path, config: DataConfig) -> Source:
 
 
 def _inside_kaggle_folders(root: Path) -> Path:
-    """Kaggle ships ImageNet's splits in ILSVRC/Data/CLS-LOC, and their label tables beside ILSVRC."""
+    """Descends to ILSVRC/Data/CLS-LOC, where Kaggle ships ImageNet's splits. Their label tables lie beside ILSVRC."""
     inner = (root.joinpath(*_KAGGLE_FOLDERS[depth:]) for depth in range(len(_KAGGLE_FOLDERS)))
     return next((folder for folder in inner if (folder / "train").is_dir() and not (root / "train").exists()), root)
 
@@ -167,7 +167,7 @@ def load_imagenet(root: Path, config: DataConfig) -> Source:
 
 
 def load_archived_folder(archive: Archive, root: Path, config: DataConfig) -> Source:
-    """`root` holds the archive's folder, or is that folder."""
+    """Loads a data set that comes as an archive. `root` holds the archive's folder, or is that folder."""
     is_tiny_itself = archive is TINY_IMAGENET and (root / "val" / _TINY_ANNOTATIONS).is_file()
     if root.name == archive.folder or is_tiny_itself:
         return load_folder(root, config)

@@ -12,7 +12,7 @@ from .shards import files_by_split
 
 
 def load_hub(root: Path, config: DataConfig) -> Source:
-    """`hf:owner/name`, or `hf:owner/name/folder` for one of a repository's configurations."""
+    """Loads `hf:owner/name`, or `hf:owner/name/folder` for one of a repository's configurations."""
     from huggingface_hub import snapshot_download
 
     parts = config.name.removeprefix("hf:").split("/")

@@ -72,7 +72,7 @@ def find_layout(root: Path, config: DataConfig, tables: LabelTables) -> Layout:
 
 
 def _is_split_among_classes(folder: _Folder, folders: list[_Folder], val: Path | None) -> bool:
-    """It is the validation folder that the config names, or an empty one, or it repeats its neighbours."""
+    """Returns whether it is the config's validation folder, or an empty one, or repeats its neighbours."""
     if val is not None and Path(os.path.realpath(val)).is_relative_to(os.path.realpath(folder.path)):
         return True
     if folder.name.lower() in VAL_NAMES and folder.is_empty:

@@ -18,7 +18,7 @@ _SPLIT = re.compile(r"(train|val|test|eval)(?:ing|id|idation|uation)?(?:set|data
 
 
 def normal_name(name: str) -> str:
-    """macOS spells accents in file names with two code points, and most other systems with one."""
+    """Returns one spelling of a name: macOS writes an accent with two code points, and most systems with one."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -57,7 +57,7 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
-    """A dangling link counts as one unless it is named like a file, so that listing it fails aloud."""
+    """Returns true for a dangling link too, unless it is named like a file, so that listing it fails aloud."""
     if not entry.is_symlink() or Path(entry.path).exists():
         return entry.is_dir()
     return not is_image_name(entry.name) and extension(entry.name) not in _DOCUMENTS

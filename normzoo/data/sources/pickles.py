@@ -45,7 +45,7 @@ def as_text(value: bytes | str) -> str:
 
 
 def read_pickle(path: Path) -> dict[str, Any]:
-    """A dict of plain values and integer arrays."""
+    """Returns a dict of plain values and integer arrays."""
     with path.open("rb") as file:
         content = _Unpickler(file, encoding="bytes").load()
     return {as_text(key): _array(value) if isinstance(value, _Inert) else value for key, value in content.items()}

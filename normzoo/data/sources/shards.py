@@ -155,6 +155,6 @@ def _class_of_each_row(shard: Shard, names: list[str] | None) -> list[str]:
 
 
 def distinct_names(names: list[str] | None) -> list[str] | None:
-    """Short names can repeat: ImageNet has two classes called "crane"."""
+    """Tells repeated names apart: ImageNet has two classes called "crane"."""
     counts = Counter(names)
     return names and [f"{name} ({label})" if counts[name] > 1 else name for label, name in enumerate(names)]

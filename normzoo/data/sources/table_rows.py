@@ -148,7 +148,10 @@ def read_table(path: Path, images: ImageIndex) -> Table | None:
         start += 1
 
     def fitness(index: int) -> tuple[bool, bool, int]:
-        """Row numbers and numeric labels also name images that are called 1.png, 2.png and so on."""
+        """Ranks a column as the images' names.
+
+        Row numbers and labels also match images called 1.png, 2.png and so on.
+        """
         is_called_so = index < len(header) and _key(header[index]) in _FILE_COLUMNS
         return any(map(is_image_name, named[index])), is_called_so, len(named[index])
 

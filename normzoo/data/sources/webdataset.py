@@ -30,7 +30,7 @@ def load_webdataset(root: Path, config: DataConfig) -> Source:
 
 
 def _read_shard(path: Path) -> Shard:
-    """Listing a tar file visits every member, so the result is cached."""
+    """Lists a shard. That visits every member of the tar file, so the result is cached."""
     if not path.name.lower().endswith(".tar"):
         raise UserError(f"{path} is compressed, so single images cannot be read from it. Run gunzip on the shards.")
     try:

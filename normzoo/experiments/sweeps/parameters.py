@@ -52,7 +52,7 @@ class Parameter:
 
 
 def as_arguments(values: Mapping[str, Any], origin: str) -> dict[str, str]:
-    """The text of each override that these values of the parameters stand for."""
+    """Returns the text of each override that these values of the parameters stand for."""
     texts = {key: _text(value) for key, value in values.items() if key != ARM}
     if ARM not in values:
         return texts

@@ -76,7 +76,7 @@ class SweepPlan:
         return [*parse_overrides(overrides, str(self.sweep.path)), *["config"] * (config is not None)]
 
     def _check_presets_differ(self) -> None:
-        """An override wins over a preset, and could leave two arms that differ in name only."""
+        """Raises if an override, which wins over a preset, leaves two arms that differ in name only."""
         options = [key for key in self._keys_set_by(self._fixed) if key.removeprefix("model.") in OPTION_NAMES]
         seen: dict[str, Trial] = {}
         for trial in self.trials if options else ():
@@ -143,11 +143,11 @@ class SweepPlan:
         return {path: record for path, record in self._earlier.items() if path not in planned}
 
     def dropped(self) -> list[Path]:
-        """The trials in the folder that have run, but are not in the sweep file."""
+        """Returns the trials in the folder that have run, but are not in the sweep file."""
         return [path for path in self._outside_the_plan() if RunFolder(path).config.exists()]
 
     def _check_base_is_unchanged(self) -> None:
-        """A started trial, even one that the sweep has dropped, must still be what its parameters would give."""
+        """Raises unless each started trial, even one that the sweep has dropped, is still what its parameters give."""
         for trial in self.trials:
             trial.folder.check_same_inputs({"code": trial.plan.code.fingerprint})
         configs = [trial.record.config for trial in self.trials]
@@ -178,7 +178,7 @@ class SweepPlan:
                 self.trials[index] = replace(trial, record=record, steps=schedule.steps)
 
     def check_data(self, load: Callable[[DataConfig], dict]) -> None:
-        """`load` gives a data set's record. Also settles what depends on its size."""
+        """Checks the trials against their data, whose record `load` gives, and settles what depends on its size."""
         records: dict[tuple[object, ...], dict] = {}
         sizes: dict[Path, int] = {}
         for index, trial in enumerate(self.trials):
@@ -198,7 +198,7 @@ class SweepPlan:
         return pack_plugins(find_plugins(self.trials[0].plan.code), needed)
 
     def write_records(self) -> None:
-        """Also clears away the records of trials that never started and are not in the sweep."""
+        """Writes each trial's record, and clears those of trials that never started and are not in the sweep."""
         for folder, record in [*((trial.folder, trial.record) for trial in self.trials), *self.refused]:
             earlier = self._earlier.get(folder.path)
             if earlier is None or replace(earlier, error=None) != record:
@@ -229,7 +229,7 @@ def _in_trial(cell: Cell, error: UserError) -> UserError:
 
 
 def _clearing_alternatives(overrides: Sequence[str]) -> list[str]:
-    """So that the user's `train.epochs` replaces a `train.steps` in the sweep's command."""
+    """Prepends what makes the user's `train.epochs` replace a `train.steps` in the sweep's command."""
     given = parse_overrides(_split_config(overrides)[1])
     cleared = [
         f"--{key}=none" for group in ALTERNATIVES if any(not is_null(given.get(k)) for k in group) for key in group
@@ -238,7 +238,7 @@ def _clearing_alternatives(overrides: Sequence[str]) -> list[str]:
 
 
 def _split_config(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The last `--config`, and the overrides. Trials always resume, so `--resume` is dropped."""
+    """Returns the last `--config`, and the overrides. Trials always resume, so `--resume` is dropped."""
     name, overrides, words = None, [], iter(arguments)
     for word in words:
         if word == "--config":

@@ -55,7 +55,7 @@ class Worker:
             self.connection.send(trial)
 
     def ending(self) -> Ending | None:
-        """How its trial ended, once it has."""
+        """Returns how its trial ended, once it has."""
         is_alive = self.is_alive
         with contextlib.suppress(EOFError, OSError):
             if self.connection.poll():
@@ -80,7 +80,7 @@ class Worker:
 
 @contextlib.contextmanager
 def _main_module_hidden() -> Iterator[None]:
-    """Or each worker would run the caller's script again, and with it the sweep."""
+    """Hides the caller's script, or each worker would run it again, and with it the sweep."""
     main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     try:
         yield
@@ -132,7 +132,7 @@ def _run(trial: Trial, plugins: bytes, load: Any) -> Ending:
 
 
 def _die_with_parent() -> None:
-    """An orphan would hold on to its trial's folder."""
+    """Ends this process with its parent. An orphan would hold on to its trial's folder."""
     parent: Any = multiprocessing.parent_process()
     parent.join()
     os._exit(1)
