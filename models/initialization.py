@@ -27,7 +27,8 @@ _TRIAL_VALUES = 2**16
 
 
 def truncated_normal(layer: Layer, std: float) -> None:
-    trunc_normal_(layer.weight, std=std)
+    if not layer.weight.is_meta:  # there it draws nothing, slowly
+        trunc_normal_(layer.weight, std=std)
     _zero_bias(layer)
 
 

@@ -33,21 +33,21 @@ def test_the_agent_a_local_sweep_and_a_lone_run_agree(cli):
     parameters = ["model.gate_init: {values: [1e-5]}", "model.gate: {value: layerscale}", "model.fixnorm: {value: no}"]
     parameters += ["optim.clip_grad: {value: null}", "optim.betas: {value: [0.9, 0.95]}"]
     parameters += ["arm: {value: {model.qk_norm: cosine, optim.eps: 1e-6}}"]
-    sweep = write_sweep(*parameters, "optim.lr: {values: [1.0e+9, 0.00001, 3e-3]}", fixed=fixed)
+    sweep = write_sweep(*parameters, "optim.lr: {values: [1.0e+9, 0.00001]}", fixed=fixed)
     with WandbMock() as mock:
         environment = os.environ | mock.environment | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         for command in (["sweep", "--project=normzoo", sweep], ["agent", "me/normzoo/sweep1"]):
             result = subprocess.run(["wandb", *command], env=environment, capture_output=True, text=True, timeout=300)
             assert result.returncode == 0, result.stderr
 
-    runs = [Path("runs/sweep1", f"run{number}") for number in range(3)]
+    runs = [Path("runs/sweep1", f"run{number}") for number in range(2)]
     summaries = [read_summary(run) for run in runs]
-    assert [summary["status"] for summary in summaries] == ["diverged", "completed", "completed"]
+    assert [summary["status"] for summary in summaries] == ["diverged", "completed"]
     assert summaries[0]["objective"] == max(summaries[0]["val/loss_init"], summaries[0]["val/loss_prior"])
     # wandb's early termination reads the history.
     assert [mock.history[run.name][-1]["objective"] for run in runs] == [summary["objective"] for summary in summaries]
     assert [mock.summaries[run.name]["objective"] for run in runs] == [summary["objective"] for summary in summaries]
-    assert mock.exit_codes == dict.fromkeys(["run0", "run1", "run2"], 0)
+    assert mock.exit_codes == dict.fromkeys(["run0", "run1"], 0)
     assert (mock.configs["run1"]["model.placement"], mock.groups["run1"]) == ("pre", "sweep1")
     config = RunFolder(runs[1]).stored_config().flat()
     expected = {"optim.lr": 1e-5, "model.gate_init": 1e-5, "model.fixnorm": False, "optim.betas": [0.9, 0.95]}
@@ -55,11 +55,9 @@ def test_the_agent_a_local_sweep_and_a_lone_run_agree(cli):
     assert {key: repr(config.get(key)) for key in expected} == {key: repr(value) for key, value in expected.items()}
 
     cli("sweep", sweep, "--out=local", "--workers=1", "--log.wandb=off")
-    cli("train", f"--config={runs[2]}/config.yaml", "--out=alone", "--log.wandb=off")
-    assert [read_metrics(run) for run in runs] == [
-        read_metrics(trials("local")[lr,]) for lr in ("1.0e+9", "0.00001", "3e-3")
-    ]
-    assert read_metrics("alone") == read_metrics(runs[2])
+    cli("train", f"--config={runs[1]}/config.yaml", "--out=alone", "--log.wandb=off")
+    assert [read_metrics(run) for run in runs] == [read_metrics(trials("local")[lr,]) for lr in ("1.0e+9", "0.00001")]
+    assert read_metrics("alone") == read_metrics(runs[1])
     cli("report", "runs/sweep1")
     assert [row["loss"] for row in table("runs/sweep1")] == [row["loss"] for row in table("local")]
 

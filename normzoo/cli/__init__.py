@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import functools
 import gc
 import importlib
 import os
@@ -36,8 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # A command's module is imported only when it is run: each brings heavy libraries of its own.
     command = importlib.import_module(f".{name}_command", __name__)
-    if not gc.get_freeze_count():
-        gc.freeze()  # or each full collection would walk through all of torch's objects
+    _freeze_imports()
     parser = argparse.ArgumentParser(prog=f"normzoo {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
     try:
@@ -55,6 +55,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+@functools.cache
+def _freeze_imports() -> None:
+    """Spares each full garbage collection a walk through all of torch's objects."""
+    gc.freeze()
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
