@@ -20,9 +20,8 @@ MAX_FACTOR = 2**14  # from the first learning rate, either way
 
 def next_lr(curve: Curve) -> float | None:
     tried, best, stable = [point.lr for point in curve.points], curve.best, curve.largest_stable_lr
-    if best is None or stable is None:
-        return tried[0] / 2
-    wanted = [best.lr * 2, best.lr / 2, stable * 4 if curve.is_stable_throughout else stable * 2]
+    wanted = [best.lr * 2, best.lr / 2] if best else []
+    wanted += [stable * (4 if curve.is_stable_throughout else 2)] if stable else []
     return next((lr for lr in wanted if lr not in tried), None)
 
 
