@@ -109,7 +109,7 @@ class InitAtBaseScale:
     """
 
     def __init__(self, design: Design) -> None:
-        self.function = INITS[design.init].plugin
+        self.function = INITS[design.init].apply
         self._corrections: dict[tuple[object, ...], float] = {}
 
     @torch.no_grad()

@@ -134,6 +134,8 @@ def param_groups(
         optimizer: timm's name for the optimiser that will get the groups, such as `adamw`, `adam`, `sgd` or `muon`.
         eps: Adam's ε in the base. By default it is left to the optimiser, and not scaled.
     """
+    if not isinstance(model, nn.Module) or not isinstance(optimizer, str):
+        raise TypeError('param_groups takes the model itself, and the optimiser by its name, such as "adamw".')
     optimizer = optimizer.lower()
     decayed, orthogonalized = _weights(model)
     groups: dict[tuple[bool, bool], Group] = {}
@@ -153,7 +155,8 @@ def _weights(model: nn.Module) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
     """Returns the weights of layers, and those of them that Muon takes. A wrapped zoo model speaks for its own."""
     decayed, orthogonalized = set[nn.Parameter](), set[nn.Parameter]()
     for part in dict.fromkeys([model, *(part for part in model.modules() if isinstance(part, ZooModel))]):
-        structure, parameters = structure_of(part), dict(part.named_parameters())
+        structure = structure_of(part)
+        parameters = dict(structure.model.named_parameters())  # torch.compile's wrapper answers for the model inside
         weights = {parameters[name] for name, role in structure.roles.items() if role in WEIGHT_ROLES}
         decayed = decayed.difference(parameters.values()) | weights
         matrices = {parameters[name] for name in structure.hidden_matrices}

@@ -21,6 +21,8 @@ from .stability.probes import register_probe
 from .version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from .api.comparison import compare
+    from .api.diagnosis import Diagnosis, diagnose
     from .api.inspection import Inspection, inspect
     from .api.reporting import Report, report
     from .api.runs import Run, load_run, train
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 
 # These bring heavy libraries, and are imported when they are first used.
 _LAZY = {
+    "compare": ".api.comparison",
+    **dict.fromkeys(["Diagnosis", "diagnose"], ".api.diagnosis"),
     **dict.fromkeys(["Inspection", "inspect"], ".api.inspection"),
     **dict.fromkeys(["Report", "report"], ".api.reporting"),
     **dict.fromkeys(["Run", "load_run", "train"], ".api.runs"),
@@ -36,6 +40,7 @@ _LAZY = {
     "register_schedule": ".config.schedule",
 }
 __all__ = [
+    "Diagnosis",
     "Inspection",
     "Monitor",
     "Report",
@@ -47,8 +52,10 @@ __all__ = [
     "UserError",
     "WeightInfo",
     "WeightsMismatchError",
+    "compare",
     "create_norm",
     "describe",
+    "diagnose",
     "inspect",
     "list_gates",
     "list_models",

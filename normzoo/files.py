@@ -78,5 +78,9 @@ def flush_to_disk(path: Path) -> None:
 
 
 def write_text(path: Path, text: str, durable: bool = True) -> None:
+    write_bytes(path, text.encode(), durable)
+
+
+def write_bytes(path: Path, content: bytes, durable: bool = True) -> None:
     with replacing(path, durable) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content)

@@ -51,9 +51,14 @@ class Registry(Generic[T]):
         self._sealed: frozenset[str] = frozenset()
         REGISTRIES[what] = self
 
-    def add(self, name: str, entry: T) -> None:
+    def check_name(self, name: object) -> None:
+        """Decorators call it first: one that is used without its name would otherwise register nothing."""
+        if callable(name):
+            raise ValueError(f'Give the {self.what} a name, as in @normzoo.register_{self.what}("mine").')
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w.-]*", name):
             raise ValueError(f"A {self.what} needs a name of letters, digits, '.', '-' and '_', not {name!r}.")
+
+    def add(self, name: str, entry: T) -> None:
         if name not in self._entries and (as_switch(name) is not None or name == "auto") and self._sealed:
             raise ValueError(f"{name!r} is a reserved word; choose another name for the {self.what}.")
         for known, old in self._entries.items():

@@ -4,6 +4,7 @@ import ast
 import inspect
 import io
 import json
+import random
 import re
 import signal
 import subprocess
@@ -55,7 +56,8 @@ def test_calls_leave_the_process_as_it_was():
             torch.is_grad_enabled(),
             torch.backends.cudnn.benchmark,
         )
-        return (*torchs, dynamo.suppress_errors, handlers, torch.get_rng_state().tolist(), own.mixed_precision)
+        draws = (torch.get_rng_state().tolist(), random.getstate())
+        return (*torchs, torch.is_autocast_enabled("cpu"), dynamo.suppress_errors, handlers, draws, own.mixed_precision)
 
     reference = normzoo.train("quickstart", QUICK).metrics
     for state in normzoo.internals.accelerate_state():
@@ -63,7 +65,7 @@ def test_calls_leave_the_process_as_it_was():
     own, torch.backends.cudnn.benchmark = Accelerator(cpu=True, mixed_precision="bf16"), False
     torch.set_default_dtype(torch.float64)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu"):
             before = settings()
             assert normzoo.train("quickstart", QUICK).metrics.equals(reference)
             normzoo.inspect("quickstart", QUICK | {"train.threads": 2}, seeds=1, images=2, sharpness=False)
@@ -72,6 +74,14 @@ def test_calls_leave_the_process_as_it_was():
             assert settings() == before
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_bf16_follows_fp32_even_inside_a_callers_autocast():
+    options = QUICK | {"train.steps": 15, "optim.warmup_steps": 0}
+    exact = normzoo.train("quickstart", options).metrics["train/loss"]
+    with torch.autocast("cpu"):
+        rounded = normzoo.train("quickstart", options | {"train.precision": "bf16"})
+    assert rounded.metrics["train/loss"].tolist() == pytest.approx(exact.tolist(), abs=0.02)
 
 
 def test_an_interrupt_is_raised_once_the_run_is_saved():

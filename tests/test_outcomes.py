@@ -52,7 +52,7 @@ def test_a_blow_up_stops_at_once_and_can_be_replayed(task, train, cli, monkeypat
     post_mortem = summary["post_mortem"]
     assert (summary["status"], summary["val/loss"]) == ("diverged", None) and 45 < summary["step"] < 50
     assert post_mortem["layer"].startswith("blocks.") and post_mortem["layer"] in output and "optim.lr" in output
-    assert "a model.norm other than none" in post_mortem["remedies"] and "train.precision" not in output
+    assert "model.norm=layernorm" in post_mortem["remedies"] and "train.precision" not in output
     assert post_mortem["last_good_checkpoint"] == "checkpoints/step-00000040.pt"
 
     cli(*shlex.split(output.partition("every step probed: normzoo ")[2]), "--out=again")

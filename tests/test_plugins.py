@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import normzoo
 from normzoo.config.loading import load_config
+from normzoo.config.plugins import hash_plugins
 from normzoo.config.schedule import create_schedule
 from normzoo.models.structure import structure_of
 
@@ -87,6 +88,48 @@ def test_an_init_reaches_every_weight_once_with_its_role(family):
     assert sum(size for size, _ in real) == sum(weight.numel() for weight in weights.values())
     fc1 = [(info.index, info.depth, info.fan_out // info.fan_in) for _, info in real if info.part == "fc1"]
     assert fc1[:2] == [(1, 2, 4), (2, 2, 4)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda weight, info: setattr(weight, "data", torch.ones_like(weight)), lambda weight, info: weight * 0 + 1],
+    ids=["assigned", "returned"],
+)
+def test_an_init_may_assign_or_return_its_values(function):
+    normzoo.register_init("ones")(function)
+    assert all(weight.eq(1).all() for weight in tiny("vit", init="ones").parameters() if weight.ndim > 1)
+
+
+@pytest.mark.parametrize("kind", ["norm", "placement", "gate", "init", "probe", "schedule"])
+def test_a_decorator_without_its_name_is_refused(kind):
+    with pytest.raises(ValueError, match=f"@normzoo.register_{kind}"):
+        getattr(normzoo, f"register_{kind}")(lambda: None)
+
+
+def test_a_word_that_a_config_reads_as_a_switch_is_refused_where_a_word_is_wanted(cli):
+    normzoo.register_norm("moded")(lambda dim, mode="on-tokens": torch.nn.Identity())
+    assert "takes a word" in cli(*train_arguments("run", "--model.norm=moded", "--model.norm_args.mode=off"), code=2)
+
+
+@pytest.mark.parametrize(
+    ("setting", "before", "after"),
+    [
+        ("S = {}", "torch.tanh", "torch.sigmoid"),
+        ("S = {}", "torch.nn.ELU(1.0)", "torch.nn.ELU(2.0)"),
+        ("S = {}", "torch.float32", "torch.float16"),
+        ("S = [{}]", "1", "2"),
+        ("S = numpy.array([{}])", "1", "2"),
+        ("S = types.SimpleNamespace(k={})", "1", "2"),
+        ("@dataclasses.dataclass\nclass C:\n    k: int\nS = C({})", "1", "2"),
+    ],
+)
+def test_a_notebooks_plugin_is_known_by_the_settings_that_it_reads(setting, before, after):
+    def hashed(value):
+        cell = {"__name__": "__main__"}
+        exec(f"import dataclasses, numpy, torch, types\n{setting.format(value)}\nshape = lambda progress: S", cell)
+        return hash_plugins({"schedule/mine": cell["shape"]}, ["mine"])
+
+    assert hashed(before) == hashed(before) != hashed(after)
 
 
 def test_a_users_gate_or_init_that_zeroes_a_branch_is_refused_beside_another_zero():
@@ -180,7 +223,9 @@ def test_the_two_new_schedules(cli):
     inverse = lrs("optim.schedule=inverse-sqrt", "train.steps=30", "optim.warmup_steps=4")
     assert inverse[4:] == pytest.approx([math.sqrt(4 / taken) for taken in range(4, 30)])
     normzoo.register_schedule("negative")(lambda progress: 0.5 - progress)
-    for name, words in (("inverse_sqrt", "warmup"), ("negative", "not a share"), ("cosin", "'cosine'")):
+    normzoo.register_schedule("percent")(lambda progress: 100 * (1 - progress))
+    refused = {"inverse_sqrt": "warmup", "negative": "not a share", "percent": "not a share", "cosin": "'cosine'"}
+    for name, words in refused.items():
         error = cli(*train_arguments("run", f"--optim.schedule={name}", "--optim.warmup_steps=0"), code=2)
         assert words in error and "optim.schedule (in the command line)" in error
 

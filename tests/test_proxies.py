@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from helpers import before_each_step, load_exported, read_metrics, read_summary, train_arguments, weights
+from helpers import before_each_step, load_exported, read_metrics, read_summary, tiny, train_arguments, weights
 from test_resume import terminated_at
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -15,7 +15,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import normzoo
 from normzoo.config.loading import RECIPES, load_config, packaged
 from normzoo.experiments import coordinate_check
+from normzoo.reports.curves import Curve, Point
 from normzoo.reports.ladder import trend
+from normzoo.reports.ladder_report import _lr_trend
 from normzoo.runs.folder import RunFolder
 from normzoo.runs.trials import TrialRecord
 from normzoo.training.resolve import resolve
@@ -181,6 +183,30 @@ def test_what_becomes_of_a_difference(means, word):
     assert trend(rungs) == word
 
 
+@pytest.mark.parametrize(
+    ("grid", "lrs", "is_cut_off", "words"),
+    [
+        ([1, 2, 4, 8], [2, 4], False, "holds within 2×"),
+        ([1, 10, 100], [10, 10], False, "holds, on a grid of 10×"),
+        ([1, 10, 100], [100, 10], True, "falls 10×, at the grid's edge"),
+        ([1, 2, 4], [4, 4], True, "beyond the grid"),
+        ([1], [1, 1], False, "not tuned"),
+    ],
+)
+def test_a_learning_rates_trend_is_no_finer_than_the_grid(grid, lrs, is_cut_off, words):
+    assert _lr_trend([Curve([Point(0, lr, []) for lr in grid])] * 2, lrs, is_cut_off) == words
+
+
+def test_param_groups_sees_through_torch_compile():
+    def rates(model):
+        return [
+            (group["lr"], group["weight_decay"], len(group["params"])) for group in normzoo.param_groups(model, 1, 1)
+        ]
+
+    model = tiny("vit", base_width=64)
+    assert rates(torch.compile(model)) == rates(model)
+
+
 def test_a_ladders_report_compares_on_each_rung(cli):
     """On the way up the best learning rate of dyt falls fourfold, and its lead turns into a loss."""
     lrs, position = [1e-3, 2e-3, 4e-3, 8e-3, 16e-3, 32e-3], 0
@@ -210,4 +236,5 @@ def test_a_ladders_report_compares_on_each_rung(cli):
     ]
     assert sweep.scale.difference.dropna().tolist() == pytest.approx([-0.1, 0.2])
     assert "norm=dyt proxy=4 proxy=1 flips falls 4× holds within 2×" in " ".join(output.split())
+    assert "from a baseline on another rung" in output
     assert len(sweep.figures["scale"].axes) == 4 and Path("sweep/report-scale.csv").is_file()

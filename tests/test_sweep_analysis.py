@@ -63,8 +63,8 @@ def test_each_statistic_matches_the_hand_worked_value(cli):
     first, second = read("arms")
     # t(0.975, 2) = 4.3027, and the standard deviation is 0.1.
     assert picked(first, {"best_loss": 1.1, "best_loss_ci95": 4.302653 * 0.1 / math.sqrt(3), "best_lr": 0.2})
-    # Capped at 2.5, the means are 1.5, 1.1 and 2.1.
-    assert picked(first, {"lr_sensitivity": (1.5 + 1.1 + 2.1) / 3 - 1.1, "largest_stable_lr": 0.2})
+    # Capped at 2.5, the means are 1.5, 1.1 and 2.1, and the ends have half a step each.
+    assert picked(first, {"lr_sensitivity": (1.5 / 2 + 1.1 + 2.1 / 2) / 2 - 1.1, "largest_stable_lr": 0.2})
     assert picked(first, {"failure_rate": 2 / 9, "spike_score": 1, "top1": 0.89, "best_lr_at_edge": None})
     paired = stats.ttest_rel([0.8, 0.91, 0.99], [1.0, 1.1, 1.2]).confidence_interval()
     assert picked(second, {"difference": -0.2, "difference_ci95": (paired.high - paired.low) / 2, "verdict": "better"})

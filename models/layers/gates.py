@@ -37,6 +37,7 @@ def register_gate(
         init: The value of `gate_init="auto"`, or a function that gives it from the depth.
         per_block: Whether the branches of a block share one gate.
     """
+    GATES.check_name(name)
 
     def register(factory: Factory) -> Factory:
         GATES.add(name, GateKind(factory, init, per_block))

@@ -52,6 +52,20 @@ class Init:
     scales_by_depth: bool
     fixup_scalars: bool
 
+    @torch.no_grad()
+    def apply(self, weight: Tensor, info: WeightInfo) -> None:
+        """Keeps new values that the function returns or assigns to `.data`, too. `weight` may be a view, as q is."""
+        given = weight.detach()
+        returned = self.plugin(given, info)
+        for values in (returned, given):
+            if isinstance(values, Tensor) and values.shape == weight.shape and _address(values) != _address(weight):
+                weight.copy_(values)
+                return
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
 
 INITS: Registry[Init] = Registry("init")
 
@@ -59,7 +73,7 @@ INITS: Registry[Init] = Registry("init")
 def register_init(
     name: str, *, from_xavier: bool = False, scales_by_depth: bool = False, fixup_scalars: bool = False
 ) -> Callable[[Function], Function]:
-    """Registers a function `(weight, info)` that changes a weight in place, or leaves it as it was drawn.
+    """Registers a function `(weight, info)` that changes a weight in place, returns new values for it, or leaves it.
 
     It is called, without gradients, for every matrix, kernel and learned embedding. See `WeightInfo`.
 
@@ -69,6 +83,7 @@ def register_init(
         scales_by_depth: Whether to refuse placements that scale the initial weights too, such as `deepnorm`.
         fixup_scalars: Whether each branch gains Fixup's scalar gain and biases.
     """
+    INITS.check_name(name)
 
     def register(function: Function) -> Function:
         INITS.add(name, Init(function, from_xavier, scales_by_depth, fixup_scalars))
@@ -120,7 +135,7 @@ def zeroes(name: str, role: WeightRole) -> bool:
     info = WeightInfo(role, "fc2" if in_branch else "head", 8, 8, 1, 2, 4, 2 * in_branch, in_branch)
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
         weight = torch.randn(8, 8)
-        INITS[name].plugin(weight, info)
+        INITS[name].apply(weight, info)
     return not weight.any()
 
 
@@ -132,7 +147,7 @@ def depends_on_depth(name: str) -> bool:
         with torch.device("cpu"), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             weight = torch.randn(8, 8)
-            INITS[name].plugin(
+            INITS[name].apply(
                 weight, WeightInfo("hidden", part, 8, 8, index, depth, 2 * depth, 2, part in ("out", "fc2"))
             )
         return weight

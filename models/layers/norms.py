@@ -31,6 +31,7 @@ def register_norm(name: str) -> Callable[[Factory], Factory]:
     Args:
         name: What the option `norm` calls it.
     """
+    NORMS.check_name(name)
 
     def register(factory: Factory) -> Factory:
         NORMS.add(name, factory)
@@ -329,6 +330,12 @@ def _checked_arguments(name: str, norm_args: Mapping[str, Any]) -> dict[str, Any
         default = getattr(parameters.get(argument), "default", None)
         if isinstance(default, int | float) and not isinstance(value, int | float):
             raise OptionError(f"norm_args.{argument} must be a number or a switch, not {value!r}.", "norm_args")
+        if isinstance(default, str) and (value is None or isinstance(value, bool)):
+            raise OptionError(
+                f"norm_args.{argument} takes a word, and got {value!r}. A config reads none, on, off, yes and no as "
+                "switches, so give that choice another name.",
+                "norm_args",
+            )
         checked[argument] = float(value) if isinstance(default, float) else value
     return checked
 

@@ -78,6 +78,7 @@ def register_placement(name: str) -> Callable[[Placement], Placement]:
     Args:
         name: What the option `placement` calls it.
     """
+    PLACEMENTS.check_name(name)
 
     def register(placement: Placement) -> Placement:
         PLACEMENTS.add(name, placement)

@@ -10,4 +10,6 @@ Overrides = Mapping[str, Any] | Sequence[str] | None
 
 
 def as_source(source: Source) -> str | Mapping[str, Any]:
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise TypeError(f"Expected a file, a name or a mapping of keys, not a {type(source).__name__}.")
     return source if isinstance(source, Mapping) else os.fspath(source)

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..config.layers import as_overrides, to_text
+from ..config.layers import as_overrides, as_texts
 from ..config.loading import RECIPES, packaged
 from ..errors import UserError
 from ..experiments.forecast import RELIABILITY
@@ -71,8 +71,7 @@ def inspect(
     for name, value, least in (("seeds", seeds, 1), ("images", images, 2), ("lr_steps", lr_steps, 20)):
         if value is not None and value < least:
             raise UserError(f"{name} must be at least {least}, not {value}.")
-    values = {key: [each] if isinstance(each, str) else list(each) for key, each in (compare or {}).items()}
-    axes = {key: [to_text(value) for value in each] for key, each in values.items()}
+    axes = as_texts(compare or {})
     with borrowing_process_settings():
         planned = plan_variants(
             as_source(model), _is_model_name(model), as_overrides(overrides), axes, lr_range, coord_check
@@ -88,7 +87,7 @@ def inspect(
         say(coordinate_text(variants))
     for label, plan in planned.plans.items():
         if plan.proxy:
-            say(f"{label} is {plan.proxy}.")
+            say(f"{label if len(planned.plans) > 1 else 'It'} is {plan.proxy}.")
     for label, reason in planned.refused.items():
         say(f"Left out {label}: {reason}")
     if sharpness is None and all(variant["sharpness"] is None for variant in variants.values()):

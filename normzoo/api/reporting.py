@@ -1,6 +1,7 @@
 """Writing a report of runs, a sweep or a monitor."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,13 +11,12 @@ from matplotlib.figure import Figure
 from ..config.schema import LogConfig
 from ..errors import UserError
 from ..files import user_path
-from ..reports.analysis import Analysis
+from ..reports.analysis import read_analysis
 from ..reports.frames import frame
 from ..reports.page import embedded, result_rows, write_report
 from ..reports.runs import RunRecord, monitor_record, read_runs
 from ..reports.sweep_report import SweepReport
 from ..runs.folder import RunFolder
-from ..runs.results import read_results
 from ..stability.monitor import Monitor
 from ..terminal import say
 from . import PathLike
@@ -35,7 +35,11 @@ class Report:
 
 
 def report(
-    *sources: PathLike | Monitor, out: PathLike | None = None, baseline: str | None = None, wandb: bool = False
+    *sources: PathLike | Monitor,
+    out: PathLike | None = None,
+    baseline: str | None = None,
+    wandb: bool = False,
+    names: Mapping[str, str] | None = None,
 ) -> Report:
     """Writes a page with the curves of up to 16 runs or monitors, or with the tables of a folder of runs.
 
@@ -44,6 +48,7 @@ def report(
         out: The HTML file. By default `report.html`, in the folder if there is one, else in the working directory.
         baseline: For a sweep: an arm's name, or a `key=value`. By default, the first arm.
         wandb: For a sweep: whether also to log its tables and figures to wandb.
+        names: For a sweep: new names for its arms, by their present ones.
     """
     monitors = [source for source in sources if isinstance(source, Monitor)]
     paths = dict.fromkeys(user_path(os.fspath(source)) for source in sources if not isinstance(source, Monitor))
@@ -59,9 +64,9 @@ def report(
     if not all(folder.config.is_file() and folder.data.is_file() for folder in folders):
         if monitors:
             raise UserError("A monitor can stand beside single runs, not in a sweep's tables.")
-        return _report_sweep(list(paths), page, baseline, wandb)
-    if baseline or wandb:
-        raise UserError("--baseline and --wandb are for a sweep: name the folder that holds these runs.")
+        return _report_sweep(list(paths), page, baseline, wandb, names)
+    if baseline or wandb or names:
+        raise UserError("--baseline, --name and --wandb are for a sweep: name the folder that holds these runs.")
     runs: list[RunRecord] = read_runs(folders) if folders else []
     runs += [
         monitor_record(each, f"monitor {n}" if len(monitors) > 1 else "monitor") for n, each in enumerate(monitors, 1)
@@ -71,8 +76,10 @@ def report(
     return Report(page, frame(result_rows(runs)), figures)
 
 
-def _report_sweep(paths: list[Path], page: Path, baseline: str | None, to_wandb: bool) -> Report:
-    analysis = Analysis(read_results(paths), baseline)
+def _report_sweep(
+    paths: list[Path], page: Path, baseline: str | None, to_wandb: bool, names: Mapping[str, str] | None
+) -> Report:
+    analysis = read_analysis(paths, baseline, names)
     config = analysis.results[0].record.config
     beside_the_trials = {key: config.get(f"log.{key}") for key in ("project", "entity", "group")}
     written = SweepReport(analysis, page.parent.name)

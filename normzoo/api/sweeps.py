@@ -3,6 +3,7 @@
 import functools
 import os
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 import pandas as pd
@@ -13,11 +14,10 @@ from ..errors import UserError
 from ..experiments.sweeps.local import run_sweep
 from ..experiments.sweeps.sweep_file import read_sweep_file
 from ..files import user_path
-from ..reports.analysis import Analysis
+from ..reports.analysis import read_analysis
 from ..reports.frames import frame
 from ..reports.page import embedded
 from ..reports.sweep_report import SweepReport
-from ..runs.results import read_results
 from ..training.process_settings import borrowing_process_settings
 from . import Overrides, PathLike, Source, as_source
 from .runs import Run
@@ -29,10 +29,16 @@ class Sweep:
     `statuses` counts how the trials ended that the call of `sweep` ran.
     """
 
-    def __init__(self, path: Path, baseline: str | None = None, statuses: Counter[str] | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        baseline: str | None = None,
+        statuses: Counter[str] | None = None,
+        names: Mapping[str, str] | None = None,
+    ) -> None:
         self.path = path
         self.statuses = statuses or Counter()
-        self._baseline = baseline
+        self._baseline, self._names = baseline, names
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -42,7 +48,7 @@ class Sweep:
 
     @functools.cached_property
     def _report(self) -> SweepReport:
-        return SweepReport(Analysis(read_results([self.path]), self._baseline), self.path.name)
+        return SweepReport(read_analysis([self.path], self._baseline, self._names), self.path.name)
 
     @property
     def arms(self) -> pd.DataFrame:
@@ -76,7 +82,7 @@ class Sweep:
 
     @property
     def figures(self) -> dict[str, Figure]:
-        """The report's `loss_by_rate`, `map`, `by_depth` and `scale`."""
+        """The report's `loss_by_rate`, `training`, `map`, `by_depth` and `scale`."""
         return dict(self._report.figures)
 
     @property
@@ -88,14 +94,15 @@ class Sweep:
         return embedded(self._report.page())
 
 
-def load_sweep(path: PathLike, baseline: str | None = None) -> Sweep:
+def load_sweep(path: PathLike, baseline: str | None = None, names: Mapping[str, str] | None = None) -> Sweep:
     """Opens a sweep, finished or not. It writes nothing.
 
     Args:
         path: A sweep's folder, or any that holds runs.
         baseline: An arm's name, or a `key=value`. By default, the first arm.
+        names: New names for its arms, by their present ones.
     """
-    opened = Sweep(user_path(os.fspath(path)), baseline)
+    opened = Sweep(user_path(os.fspath(path)), baseline, names=names)
     opened.notes  # noqa: B018 - reads the folder, so that a mistake is raised here
     return opened
 

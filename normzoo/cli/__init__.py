@@ -7,7 +7,7 @@ import gc
 import importlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ..config.user_code import plugin_traceback
 from ..errors import UserError
@@ -19,6 +19,8 @@ COMMANDS = {
     "sample": "Draw images from a run's DiT.",
     "inspect": "Look at a model's stability before training it, with variants side by side.",
     "sweep": "Run a wandb sweep file on this machine, with no account.",
+    "compare": "Tune each arm, then test the arms against each other on fresh seeds.",
+    "diagnose": "Find what mends a failed run, by trying it.",
     "report": "Compare runs, or sum up a sweep.",
     "list": "Show the models, norms, placements, recipes and more that are on offer.",
 }
@@ -29,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="normzoo",
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        epilog="commands:\n" + "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items()),
     )
     parser.add_argument("--version", action="version", version=f"normzoo {__version__}")
     parser.add_argument("command", choices=COMMANDS)
@@ -61,12 +63,3 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _freeze_imports() -> None:
     """Spares each full garbage collection a walk through all of torch's objects."""
     gc.freeze()
-
-
-def at_least(minimum: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if int(text) < minimum:
-            raise argparse.ArgumentTypeError(f"must be at least {minimum}")
-        return int(text)
-
-    return whole_number

@@ -23,7 +23,7 @@ from ..training.hardware import choose_workers
 from ..training.model import model_folder
 from ..training.saved_run import SavedRun, open_run
 from ..training.validation import mean_scores, score_images
-from . import at_least
+from .arguments import at_least
 from .sample_command import SAMPLING_KEYS
 
 _DEFAULT_SAMPLES = 2000

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..api.inspection import inspect
 from ..errors import UserError
-from . import at_least
+from .arguments import at_least, values_by_key
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,10 +44,7 @@ def run(args: argparse.Namespace, overrides: list[str]) -> int:
         raise UserError(
             "Name a model first, as in `normzoo inspect vit_tiny_patch16_224_nz`, or give --config; not both."
         )
-    compare: dict[str, list[str]] = {}
-    for key, _, values in (text.partition("=") for text in args.compare):
-        compare.setdefault(key, []).extend(value.strip() for value in re.split(r",(?![^\[]*\])", values) if value)
     names = ("seeds", "images", "sharpness", "lr_range", "lr_steps", "coord_check", "out")
     options = {name: getattr(args, name) for name in names}
-    inspect(model_name or Path(args.config), overrides, compare=compare, **options)
+    inspect(model_name or Path(args.config), overrides, compare=values_by_key(args.compare), **options)
     return 0

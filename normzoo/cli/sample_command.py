@@ -10,7 +10,7 @@ from ..files import user_path
 from ..tasks.sampling import GRID_CLASSES, sample, save_grid, to_picture
 from ..terminal import say, with_progress
 from ..training.saved_run import SavedRun, open_run
-from . import at_least
+from .arguments import at_least
 
 SAMPLING_KEYS = ("diffusion.sample", "diffusion.guidance", "train.batch_size", "train.threads")
 _GRID_COLUMNS = 8

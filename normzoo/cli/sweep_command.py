@@ -2,7 +2,7 @@ import argparse
 import re
 
 from ..api.sweeps import sweep
-from . import at_least
+from .arguments import at_least
 
 
 def _shard(text: str) -> tuple[int, int]:

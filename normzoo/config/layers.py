@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,15 @@ def as_overrides(overrides: Mapping[str, Any] | Sequence[str] | None) -> list[st
     if isinstance(overrides, Mapping):
         return [f"--{key}={to_text(value)}" for key, value in overrides.items()]
     return [overrides] if isinstance(overrides, str) else list(overrides or ())
+
+
+def as_texts(values: Mapping[str, Iterable[Any]]) -> dict[str, list[str]]:
+    """Returns each key's values as they would be typed. A lone value counts as a list of one."""
+    listed = {
+        key: each if isinstance(each, Iterable) and not isinstance(each, str) else [each]
+        for key, each in values.items()
+    }
+    return {key: [to_text(value) for value in each] for key, each in listed.items()}
 
 
 def read_arm(value: Any, origin: str) -> Layer:

@@ -1,5 +1,6 @@
 """Hashes and copies of the plug-ins that a notebook or script has registered, not a config's `imports`."""
 
+import argparse
 import functools
 import hashlib
 import sys
@@ -7,13 +8,16 @@ import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+import torch
 
 from ..errors import UserError
 from ..names import REGISTRIES, plugin_of
 from .user_code import UserCode, is_library, loaded_registrations
 
 Plugins = dict[str, Any]  # a registry's entry, by "kind/name"
+_SPELT_OUT = (str, bytes, int, float, complex, range, torch.dtype, np.ufunc)
+_COMPILED = (types.BuiltinFunctionType, types.MethodDescriptorType)
 
 
 def find_plugins(code: UserCode) -> Plugins:
@@ -65,20 +69,28 @@ def _module_of(value: Any) -> str:
     return getattr(value, "__module__", None) or ""
 
 
+def _is_of_library(value: Any) -> bool:
+    return is_library(_module_of(value).partition(".")[0])
+
+
 def _options(entry: Any) -> list[Any]:
     return [] if plugin_of(entry) is entry else list(vars(entry).values())
 
 
 def _describe(value: Any, seen: set[int]) -> Iterator[str]:
     """Yields words that change when the value's behaviour does. A library's code is known by its name alone."""
-    if value is None or isinstance(value, str | bytes | int | float | complex):
+    if value is None or isinstance(value, _SPELT_OUT):
         yield repr(value)
-    elif isinstance(value, frozenset):
+    elif isinstance(value, set | frozenset):
         yield from sorted(map(repr, value))
-    elif isinstance(value, Tensor):
+    elif isinstance(value, torch.Tensor | np.ndarray | np.generic):
         yield repr(value.tolist())
-    elif isinstance(value, type | types.FunctionType) and is_library(_module_of(value).partition(".")[0]):
+    elif isinstance(value, types.ModuleType):
+        yield value.__name__
+    elif isinstance(value, _COMPILED) or (isinstance(value, type | types.FunctionType) and _is_of_library(value)):
         yield value.__qualname__
+    elif isinstance(value, torch.nn.Module) and _is_of_library(value):
+        yield repr(value)
     elif id(value) not in seen:
         yield type(value).__name__
         for part in _parts(value):
@@ -92,8 +104,9 @@ def _parts(value: Any) -> list[Any]:
         spaces = [value.__globals__, *(vars(m) for m in modules if not is_library(m.__name__.partition(".")[0]))]
         read = [space[name] for space in spaces for name in names if name in space]
         read += [cell.cell_contents for cell in value.__closure__ or ()]
-        # A list that it reads is more often a log, which grows as it runs, than a setting.
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, *(v for v in read if not isinstance(v, list))]
+        if {"append", "extend"} & set(names):  # a log, which grows as it runs, is no setting
+            read = [each for each in read if not isinstance(each, list)]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *read]
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_names, value.co_consts]
     if isinstance(value, type):
@@ -105,7 +118,13 @@ def _parts(value: Any) -> list[Any]:
         return [getattr(value, "__func__", None) or getattr(value, "fget", None)]
     if isinstance(value, Mapping) and value is not sys.modules:
         return [part for item in value.items() for part in item]
-    return list(value) if isinstance(value, list | tuple) else []
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, types.SimpleNamespace | argparse.Namespace) or not _is_of_library(type(value)):
+        return [type(value), getattr(value, "__dict__", None)]
+    return []
 
 
 def _names(code: types.CodeType) -> set[str]:

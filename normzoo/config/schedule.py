@@ -14,6 +14,7 @@ from .schema import Config
 Shape = TypeVar("Shape", bound=Callable[..., float])
 SCHEDULES: Registry[Callable[..., float]] = Registry("schedule")
 _WSD_DECAY = 0.2
+_ROUNDING = 1e-6
 
 
 def register_schedule(name: str) -> Callable[[Shape], Shape]:
@@ -25,6 +26,7 @@ def register_schedule(name: str) -> Callable[[Shape], Shape]:
     Args:
         name: What `optim.schedule` calls it.
     """
+    SCHEDULES.check_name(name)
 
     def register(shape: Shape) -> Shape:
         SCHEDULES.add(name, shape)
@@ -87,8 +89,10 @@ class Schedule:
         shape, length = SCHEDULES[self.shape], self.steps - self.warmup_steps
         progress = (step - 1 - self.warmup_steps) / length
         share = shape(progress, warmup=self.warmup_steps / length) if _takes_warmup(shape) else shape(progress)
-        if share is None or not 0 <= share < math.inf:
-            raise SettingError("optim.schedule", f"{self.shape} gave {share!r} at progress {progress:g}, not a share")
+        if share is None or not 0 <= share <= 1 + _ROUNDING:
+            raise SettingError(
+                "optim.schedule", f"{self.shape} gave {share!r} at progress {progress:g}, not a share from 0 to 1"
+            )
         return self.floor + (self.peak - self.floor) * float(share)
 
     def check(self) -> None:

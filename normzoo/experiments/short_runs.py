@@ -21,7 +21,7 @@ class ShortRun(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _GivenLearningRates:
+class GivenLearningRates:
     lrs: Sequence[float]
 
     @property
@@ -56,5 +56,5 @@ def train_briefly(plan: Plan, data: Data, lrs: Sequence[float], title: str) -> S
     # Without validation, a tenth of so short a run would be too few batches to tell a gain from noise.
     detector, curve = FailureDetector(state.prior, len(lrs), window=max(2, len(lrs) // 4)), _Curve(title, len(lrs))
     with curve.line:
-        failure = run_loop(state, _GivenLearningRates(lrs), detector, curve)
+        failure = run_loop(state, GivenLearningRates(lrs), detector, curve)
     return ShortRun(curve.steps, not is_unstable(failure is not None, detector.beats_prior({}), lower_lr_learned=True))

@@ -6,8 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize, SymLogNorm
 from matplotlib.figure import Figure
 
 # Okabe and Ito's palette, without its yellow. Line styles tell the runs apart as well.
@@ -20,6 +22,14 @@ _LOG_ABOVE_RANGE = 30  # an axis whose values span more than this factor is loga
 def png(figure: Figure) -> bytes:
     stream = io.BytesIO()
     figure.savefig(stream, format="png")
+    return stream.getvalue()
+
+
+def pdf(figure: Figure) -> bytes:
+    """Returns the same bytes each time, with TrueType fonts, since many publishers refuse Type 3."""
+    stream = io.BytesIO()
+    with matplotlib.rc_context({"pdf.fonttype": 42}):
+        figure.savefig(stream, format="pdf", metadata={"CreationDate": None})
     return stream.getvalue()
 
 
@@ -52,6 +62,14 @@ def spans_decades(values: np.ndarray) -> bool:
     finite = values[np.isfinite(values)]
     positive = finite[finite > 0]
     return bool(len(positive) and finite.min() >= 0 and positive.max() > _LOG_ABOVE_RANGE * positive.min())
+
+
+def colour_scale(values: np.ndarray) -> Normalize:
+    """Returns a logarithmic scale where the values span decades, with a linear part if some are 0 or below."""
+    finite = values[np.isfinite(values)]
+    if not spans_decades(np.abs(finite)):
+        return Normalize()
+    return LogNorm() if finite.min() > 0 else SymLogNorm(np.abs(finite[finite != 0]).min())
 
 
 def label_axes(axes: Axes, x: str, y: str, may_be_log: bool = True) -> None:

@@ -6,15 +6,16 @@ from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib.colors import LogNorm, Normalize
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ..runs.records import by_block, probes_in
 from ..stability.probes import probe_title
-from .drawing import add_legend, create_panels, fix_margins, label_axes, spans_decades, styles
+from .drawing import add_legend, colour_scale, create_panels, fix_margins, label_axes, styles
 from .runs import RunRecord
 
+_BOUNDED = ("attn_entropy", "dyt_saturation", "token_similarity")
 CURVES = {
     "train/loss": "training loss",
     "val/loss": "validation loss",
@@ -67,7 +68,7 @@ def heat_map_figure(run: RunRecord) -> Figure | None:
     for probe, axes in zip(probes, panels, strict=True):
         columns = [by_block(line, probe) for line in lines]
         values = np.array([[column.get(block, np.nan) for column in columns] for block in range(depth)])
-        scale = LogNorm() if spans_decades(values) and probe not in ("attn_entropy", "dyt_saturation") else Normalize()
+        scale = Normalize() if probe in _BOUNDED else colour_scale(values)
         image = axes.imshow(
             np.ma.masked_invalid(values), colours, scale, aspect="auto", origin="lower", interpolation="nearest"
         )

@@ -66,7 +66,8 @@ def coordinate_text(variants: Variants) -> str:
         parts += [
             text_table((f"Coordinate check: {label}", "with base_width", "without"), rows),
             f"Slopes of log change against log width, after {check['steps']} updates at widths {widths}; 0 is right.",
-            f"With base_width, as in a proxy: {outcome(scaled)}. Without it: {outcome(plain)}.\n",
+            f"With base_width, as in a proxy: {outcome(scaled)}. Without it: {outcome(plain)}.",
+            "" if scaled["is_flat"] else "First rule out too high an optim.lr, and too few seeds or images.\n",
         ]
     return "\n".join(parts)
 

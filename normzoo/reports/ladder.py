@@ -7,7 +7,9 @@ from statistics import median
 from ..config.schema import DEFAULTS
 from ..runs.results import Result, spell
 from ..runs.trials import label
-from .analysis import Analysis, ArmAnalysis, Estimate, Point, estimate, verdict
+from .analysis import Analysis, ArmAnalysis
+from .curves import Point
+from .verdicts import Estimate, estimate, verdict
 
 HEADS = "model.num_heads"
 SCALE_KEYS = ("proxy", "model.embed_dim", "model.dims", "model.depth", "model.depths", "train.steps", "train.epochs")
@@ -35,8 +37,12 @@ class Entry:
     @property
     def flops(self) -> float | None:
         """Of one whole run."""
-        summary, batch = self._results[0].summary, self._results[0].record.config["train.batch_size"]
-        return summary.flops_per_image and float(_PASSES * summary.flops_per_image * batch * (summary.steps or 0))
+        summary, batch = self._results[0].summary, self._results[0].record.config.get("train.batch_size")
+        return (
+            summary.flops_per_image
+            and batch
+            and float(_PASSES * summary.flops_per_image * batch * (summary.steps or 0))
+        )
 
     @property
     def seconds(self) -> float | None:
@@ -59,9 +65,9 @@ class Ladder:
         self._design_of = {arm: _design_name(arm, keys) for arm in analysis.arms}
         self._analysis = analysis
         entries = [
-            Entry(self._design_of[arm], label(dict(zip(keys, _values(arm, keys), strict=True))), arm, arm.best)
+            Entry(self._design_of[arm], label(dict(zip(keys, _values(arm, keys), strict=True))), arm, arm.final)
             for arm in analysis.arms
-            if arm.best
+            if arm.final
         ]
         has_flops = all(entry.flops for entry in entries)
         costs: dict[str, list[float]] = {}
@@ -79,6 +85,12 @@ class Ladder:
         """Rung by rung."""
         return [entry for rung in self.rungs for own in self.designs.values() for entry in own if entry.rung == rung]
 
+    @property
+    def has_baselines_on_other_rungs(self) -> bool:
+        """Whether the sweep's own baselines mix up a difference of design with one of scale."""
+        pairs = ((self.baseline_of(entry), self._analysis.baseline_of(entry.arm)) for entry in self.entries)
+        return len(self.designs) > 1 and any(on_rung and on_rung.arm is not own for on_rung, own in pairs)
+
     def baseline_of(self, entry: Entry) -> Entry | None:
         """Returns the baseline's design on the same rung."""
         arm = self._analysis.baseline_of(entry.arm)
@@ -90,8 +102,11 @@ class Ladder:
         baseline = self.baseline_of(entry)
         if baseline is None or baseline is entry or not entry.arm.is_comparable_with(baseline.arm):
             return {}
-        theirs = baseline.best.losses
-        return {seed: loss - theirs[seed] for seed, loss in entry.best.losses.items() if seed in theirs}
+        return entry.best.differences_from(baseline.best)
+
+    def caveat(self, entry: Entry) -> str | None:
+        baseline = self.baseline_of(entry)
+        return self._analysis.caveat(entry.arm, baseline.arm) if baseline and self.differences(entry) else None
 
     def difference(self, entry: Entry) -> Estimate | None:
         return estimate(list(self.differences(entry).values()))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..errors import UserError
-from ..files import write_text
+from ..files import write_bytes, write_text
 
 _PAGE_MARK = "\n<title>normzoo: "
 _LISTING = re.compile(r'<meta name="normzoo-files" content="([0-9a-f ]*)">')
@@ -14,33 +14,34 @@ _LISTING = re.compile(r'<meta name="normzoo-files" content="([0-9a-f ]*)">')
 _UNLISTED_START = re.compile(r"# .*\n\n## Each arm at its best\n|arm,|$")
 
 
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def _hash(content: str | bytes) -> str:
+    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()[:16]
 
 
 def _read(path: Path) -> str:
     return path.read_text(encoding="utf-8", errors="replace")
 
 
-def write_report_files(page: Path, html: str, beside: Mapping[Path, str]) -> None:
+def write_report_files(page: Path, html: str, beside: Mapping[Path, str | bytes]) -> None:
     """Writes the page, with the hashes of the files `beside` it. If a file is not a report's, it only raises."""
     earlier = _read(page) if page.exists() else ""
     listing, is_report = _LISTING.search(earlier), _PAGE_MARK in earlier
 
-    def is_ours(text: str, new_text: str) -> bool:
-        if text == new_text or (listing and _hash(text) in listing[1].split()):
+    def is_ours(path: Path, new: str | bytes) -> bool:
+        old = _read(path) if isinstance(new, str) else path.read_bytes()
+        if old == new or (listing and _hash(old) in listing[1].split()):
             return True
-        return is_report and not listing and bool(_UNLISTED_START.match(text))
+        return is_report and not listing and isinstance(old, str) and bool(_UNLISTED_START.match(old))
 
     others = [page] * bool(earlier and not is_report)
-    others += [path for path, text in beside.items() if path.exists() and not is_ours(_read(path), text)]
+    others += [path for path, content in beside.items() if path.exists() and not is_ours(path, content)]
     if others:
         raise UserError(
             f"The report would overwrite {', '.join(map(str, others))}, which normzoo did not write, or which has been "
             "edited since. Move that away, or give `normzoo report` another --out."
         )
     page.parent.mkdir(parents=True, exist_ok=True)
-    for path, text in beside.items():
-        write_text(path, text)
-    hashes = " ".join(_hash(text) for text in beside.values())
+    for path, content in beside.items():
+        write_bytes(path, content.encode() if isinstance(content, str) else content)
+    hashes = " ".join(map(_hash, beside.values()))
     write_text(page, html.replace(_PAGE_MARK, f'\n<meta name="normzoo-files" content="{hashes}">{_PAGE_MARK}', 1))

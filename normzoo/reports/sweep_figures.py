@@ -15,12 +15,15 @@ from matplotlib.ticker import MaxNLocator
 from ..runs.records import by_block, probes_in
 from ..runs.trials import label
 from ..stability.probes import PROBES, probe_title
-from .analysis import Analysis, ArmAnalysis, Curve, Point
+from .analysis import Analysis, ArmAnalysis
+from .curves import Curve, Point
 from .drawing import COLOURS, add_legend, create_panels, label_axes, spans_decades, styles
 
 MAX_ARMS = 28
 _MAX_PANELS = 9
 _MAX_MAP_SIDE = 28
+_OVER_TIME = {"train/loss": "training loss", "train/grad_norm": "gradient norm"}
+_POINTS_OVER_TIME = 100
 _BY_DEPTH = (
     *("stream_rms", "branch_ratio_attn", "branch_ratio_mlp", "branch_ratio_conv"),
     *("attn_max_logit", "attn_entropy", "gate", "scalenorm_g", "dyt_alpha"),
@@ -48,7 +51,7 @@ def _curves_by_panel(analysis: Analysis) -> dict[str, dict[str, Curve]]:
         rest = dict(arm.settings)
         title = label({split: rest.pop(split, "default")}) if split else ""
         if arm.best is not None:
-            panels.setdefault(title, {})[label(rest) if split else arm.name] = arm.curves[arm.best.warmup_steps]
+            panels.setdefault(title, {})[label(rest) if split else arm.name] = arm.curve
     return panels
 
 
@@ -84,6 +87,29 @@ def draw_curve(axes: Axes, points: Sequence[Point], style: dict[str, Any]) -> An
         seeds = [r for point in points for r in point.results if r.loss is not None and r.has_failed == has_failed]
         axes.plot([r.lr for r in seeds], [r.loss or 0 for r in seeds], marker, color=style["color"], alpha=0.7)
     return line
+
+
+def training_figure(analysis: Analysis) -> Figure | None:
+    """Draws each arm's training curves at its best setting: the median over the seeds, in a band of their range."""
+    tables = {}
+    for arm in drawn_arms(analysis):
+        point = arm.final or arm.best
+        folders = [result.folder for result in point.results if result.folder] if point else []
+        if point and (lines := [line for folder in folders for line in folder.read_metrics() if "train/loss" in line]):
+            table = pd.DataFrame(lines, columns=["step", *_OVER_TIME], dtype=float)
+            span = math.ceil(table.step.max() / _POINTS_OVER_TIME)
+            tables[f"{arm.name} (lr {point.lr:g})"] = table.groupby(table.step // span).agg(["median", "min", "max"])
+    if not tables:
+        return None
+    figure, panels = create_panels(len(_OVER_TIME), height=3.2, width=5.0)
+    for (key, title), axes in zip(_OVER_TIME.items(), panels, strict=True):
+        for table, style in zip(tables.values(), styles(), strict=False):
+            steps, values = table["step", "median"], table[key]
+            axes.plot(steps, values["median"], **style)
+            axes.fill_between(steps, values["min"], values["max"], color=style["color"], alpha=0.15, linewidth=0)
+        label_axes(axes, "step", title)
+    add_legend(figure, list(tables), panels[0].lines)
+    return figure
 
 
 def map_figure(analysis: Analysis) -> Figure | None:

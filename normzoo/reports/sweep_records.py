@@ -3,8 +3,10 @@
 import re
 
 from ..runs.results import Result
-from .analysis import Analysis, ArmAnalysis, Estimate, Point, mean_spike_score, verdict
+from .analysis import Analysis, ArmAnalysis
+from .curves import Point, mean_spike_score
 from .frames import Row
+from .verdicts import Estimate, verdict
 
 _BLOCK_PROBE = re.compile(r"blocks/([^/]+)/(\d+)")
 
@@ -15,15 +17,33 @@ def _columns(name: str, value: Estimate | None) -> Row:
 
 def _compared(analysis: Analysis, arm: ArmAnalysis, point: Point | None = None) -> Row:
     baseline, difference = analysis.baseline_of(arm), analysis.difference(arm, point)
+    result = None if point else analysis.verdict(arm)
     return {
-        "baseline": baseline and baseline.name,
+        "baseline": baseline and baseline.id,
         **_columns("difference", difference),
-        "verdict": verdict(difference),
+        "verdict": verdict(difference) if point else result and result.word,
     }
 
 
+def _headline(analysis: Analysis, arm: ArmAnalysis) -> Row:
+    usable, result, comparison = arm.curve.usable, analysis.verdict(arm), analysis.comparison
+    row: Row = {"caveat": result and analysis.caveat(arm, analysis.baseline_of(arm)), "name": arm.name}
+    row |= {"usable_lr_min": usable[0].lr if usable else None, "usable_lr_max": usable[-1].lr if usable else None}
+    if comparison is None:
+        return row
+    tuned = {f"best_{comparison.tuned}": arm.tuned_value} if comparison.tuned else {}
+    return row | {"margin": analysis.margin(arm), "more_seeds": result and result.more_seeds} | tuned
+
+
+def _phase(analysis: Analysis, result: Result) -> Row:
+    if (comparison := analysis.comparison) is None:
+        return {}
+    tuned = {comparison.tuned: result.record.config.get(comparison.tuned)} if comparison.tuned else {}
+    return {"phase": "tuning" if result.seed == comparison.tuning_seed else "scoring"} | tuned
+
+
 def _named(analysis: Analysis, arm: ArmAnalysis) -> Row:
-    return {"arm": arm.name} | {key: arm.settings.get(key) for key in analysis.keys}
+    return {"arm": arm.id} | {key: arm.settings.get(key) for key in analysis.keys}
 
 
 def _identified(analysis: Analysis, arm: ArmAnalysis, result: Result) -> Row:
@@ -50,14 +70,14 @@ def records(analysis: Analysis) -> dict[str, list[Row]]:
     """Returns the tables, by the name of their CSV file."""
     arms = [
         _named(analysis, arm)
-        | _columns("best_loss", arm.best.loss if arm.best else None)
-        | _columns("top1", arm.best.top1 if arm.best else None)
+        | _columns("best_loss", arm.final.loss if arm.final else None)
+        | _columns("top1", arm.final.top1 if arm.final else None)
         | {
             "best_lr": arm.best and arm.best.lr,
             "best_warmup_steps": arm.best and arm.best.warmup_steps,
             "best_lr_at_edge": arm.edge,
-            "seeds": len(arm.best.losses) if arm.best else 0,
-            "lr_sensitivity": arm.lr_sensitivity,
+            "seeds": len(arm.final.losses) if arm.final else 0,
+            "lr_sensitivity": arm.curve.lr_sensitivity,
             "largest_stable_lr": arm.whole.largest_stable_lr,
             "fails_above_it": not arm.whole.is_stable_throughout,
             "shortest_warmup_steps": arm.shortest_warmup,
@@ -66,6 +86,7 @@ def records(analysis: Analysis) -> dict[str, list[Row]]:
             "spike_score": mean_spike_score(arm.results),
         }
         | _compared(analysis, arm)
+        | _headline(analysis, arm)
         for arm in analysis.arms
     ]
     cells = [
@@ -84,6 +105,7 @@ def records(analysis: Analysis) -> dict[str, list[Row]]:
         | {"val/loss_init": result.summary.metrics.get("val/loss_init"), "step": result.summary.step}
         | {"train/spike_score": result.summary.metrics.get("train/spike_score")}
         | {"val/top1": None if result.loss is None else result.summary.metrics.get("val/top1"), "folder": result.name}
+        | _phase(analysis, result)
         for arm in analysis.arms
         for result in arm.results
     ]

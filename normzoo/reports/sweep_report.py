@@ -11,21 +11,16 @@ from ..models.description import text_table
 from ..runs.tracking import Tracker
 from ..terminal import say
 from .analysis import Analysis
-from .drawing import png
+from .drawing import pdf, png
 from .frames import Row, to_csv
 from .ladder import Ladder
-from .ladder_report import ladder_figure, ladder_rows, ladder_tables
+from .ladder_report import ladder_figure, ladder_notes, ladder_rows, ladder_tables
+from .latex import latex_table
 from .ownership import write_report_files
 from .page import data_url, render
-from .sweep_figures import MAX_ARMS, depth_figure, lr_figure, map_figure
+from .sweep_figures import MAX_ARMS, depth_figure, lr_figure, map_figure, training_figure
 from .sweep_records import block_records, records
-from .sweep_tables import Table, arm_table, detail_tables, notes
-
-METHOD = (
-    "Losses are final validation losses, as means over the seeds ± a 95% interval. A diverged run scores its loss at "
-    "initialisation, and no failed run scores better than the prior. Δ is paired by seed. Each arm's best setting was "
-    "chosen on these same runs, which flatters it."
-)
+from .sweep_tables import Table, arm_table, detail_tables, method, notes
 
 
 class SweepReport:
@@ -34,7 +29,7 @@ class SweepReport:
         self.title = analysis.name or default_title
         self._ladder = Ladder(analysis)
         self.rows = records(analysis) | ({"scale": ladder_rows(self._ladder)} if self._ladder.rungs else {})
-        self.notes = notes(analysis)
+        self.method, self.notes = method(analysis), notes(analysis) + ladder_notes(self._ladder)
         self._summary, self._details = arm_table(analysis), detail_tables(analysis)
         self._scale = ladder_tables(self._ladder)
 
@@ -44,7 +39,7 @@ class SweepReport:
 
     @functools.cached_property
     def figures(self) -> dict[str, Figure]:
-        drawn = {"loss_by_rate": lr_figure, "map": map_figure, "by_depth": depth_figure}
+        drawn = {"loss_by_rate": lr_figure, "training": training_figure, "map": map_figure, "by_depth": depth_figure}
         figures = {name: draw(self.analysis) for name, draw in drawn.items()} | {"scale": ladder_figure(self._ladder)}
         return {name: figure for name, figure in figures.items() if figure is not None}
 
@@ -52,7 +47,7 @@ class SweepReport:
         return render(
             "sweep.html",
             title=self.title,
-            method=METHOD,
+            method=self.method,
             summary=self._summary,
             scale=self._scale,
             details=self._details,
@@ -64,15 +59,21 @@ class SweepReport:
     def write(self, page: Path, wandb: LogConfig | None = None) -> None:
         """Writes the page, and the other files beside it under its name. Prints the main table."""
         tables, summary = self.rows | {"blocks": self.block_rows}, self._summary
-        beside = {page.with_name(f"{page.stem}-{name}.csv"): to_csv(rows) for name, rows in tables.items()}
-        beside[page.with_suffix(".md")] = _markdown(self.title, summary, self.notes, [*self._scale, *self._details])
+        beside: dict[Path, str | bytes] = {
+            page.with_name(f"{page.stem}-{name}.csv"): to_csv(rows) for name, rows in tables.items()
+        }
+        beside[page.with_suffix(".md")] = _markdown(
+            self.title, summary, [self.method, *self.notes], [*self._scale, *self._details]
+        )
+        beside[page.with_suffix(".tex")] = latex_table(summary, self.title, [self.method, *self.notes])
+        beside |= {page.with_name(f"{page.stem}-{name}.pdf"): pdf(figure) for name, figure in self.figures.items()}
         write_report_files(page, self.page(), beside)
 
         say(f"\n{text_table(summary.header, summary.cells)}")
         for table in self._scale:
             say(f"\n{table.title}:\n{text_table(table.header, table.cells)}")
-        say("\n".join(["", METHOD, *self.notes, ""]))
-        say(f"Wrote {page}, with {page.stem}.md and {page.stem}-{{{','.join(tables)}}}.csv beside it.")
+        say("\n".join(["", self.method, *self.notes, ""]))
+        say(f"Wrote {page}. Beside it are the tables as Markdown, LaTeX and CSV, and each figure as a PDF.")
         if wandb is not None:  # without the blocks, which are too many for a table there
             tracker = Tracker(wandb.model_copy(update={"name": f"{self.title} report"}), {}, page.parent, "report")
             tracker.log_report(self.rows, {name: png(figure) for name, figure in self.figures.items()})
@@ -87,5 +88,5 @@ def _markdown(title: str, summary: Table, warnings: list[str], details: list[Tab
     def table(content: Table) -> str:
         return f"## {content.title}\n\n{content.markdown(_escaped)}"
 
-    listed = "\n".join(f"- {_escaped(note)}" for note in [METHOD, *warnings])
+    listed = "\n".join(f"- {_escaped(note)}" for note in warnings)
     return "\n\n".join([f"# {_escaped(title)}", table(summary), listed, *map(table, details)]) + "\n"

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from ..data.sources.listing import split_word
 from ..runs.fingerprints import are_same_images
 from ..runs.trials import label, short_key
-from .analysis import Analysis, ArmAnalysis, Curve, Estimate, Point, mean_spike_score, verdict
+from .analysis import Analysis, ArmAnalysis
+from .curves import Curve, Point, mean_spike_score
+from .verdicts import Estimate, verdict
 
 _NAMED_IN_A_NOTE = 8
 
@@ -53,38 +55,73 @@ def format_stable_lr(curve: Curve) -> str:
     return f"{'≥ ' if curve.is_stable_throughout else ''}{curve.largest_stable_lr:g}"
 
 
+def format_usable_range(curve: Curve) -> str:
+    """Returns its ends, marked where the grid cuts it off."""
+    if not curve.usable:
+        return "none" if curve.best and curve.best.gain == 0 else ""
+    low, high, scored = curve.usable[0], curve.usable[-1], [point for point in curve.points if point.loss]
+    return f"{'≤ ' * (low is scored[0])}{low.lr:.3g} to {'≥ ' * (high is scored[-1])}{high.lr:.3g}"
+
+
 def _arm_title(analysis: Analysis) -> str:
     return short_key(analysis.keys[0]) if len(analysis.keys) == 1 else "arm"
 
 
 def _comparison(analysis: Analysis, arm: ArmAnalysis, point: Point | None = None) -> dict[str, str]:
-    difference = analysis.difference(arm, point)
-    is_baseline = analysis.baseline_of(arm) is arm and len(analysis.arms) > 1
+    difference, baseline = analysis.difference(arm, point), analysis.baseline_of(arm)
+    word = verdict(difference) if point else analysis.verdict(arm)
     return {
         "Δ from baseline": format_interval(difference, "+#.3g"),
-        "verdict": "baseline" if is_baseline else verdict(difference) or "",
+        "verdict": "baseline" if baseline is arm and len(analysis.arms) > 1 else str(word or ""),
+        "caveat": analysis.caveat(arm, baseline) or "" if word and not point else "",
     }
 
 
 def arm_table(analysis: Analysis) -> Table:
-    rows = [
-        {
+    """Returns the headline. A comparison's leaves out what its ladders, which differ between arms, cannot tell."""
+    comparison, rows = analysis.comparison, []
+    for arm in analysis.arms:
+        row = {
             _arm_title(analysis): arm.name,
-            "best loss": format_interval(arm.best.loss) if arm.best else "missing",
+            "usable lr": format_usable_range(arm.curve),
+            "loss" if comparison else "best loss": format_interval(arm.final.loss) if arm.final else "missing",
             **_comparison(analysis, arm),
-            "accuracy": format_percent(arm.best.top1 if arm.best else None),
+            "accuracy": format_percent(arm.final.top1 if arm.final else None),
             "at lr": format_number(arm.best.lr if arm.best else None),
-            "at warmup": str(arm.best.warmup_steps) if arm.best and len(arm.curves) > 1 else "",
-            "LR sensitivity": format_number(arm.lr_sensitivity, "#.3g"),
-            "largest stable lr": format_stable_lr(arm.whole),
-            "shortest warmup": format_number(arm.shortest_warmup, "d"),
-            "failed": f"{arm.failed}/{arm.scored}",
-            "missing": str(len(arm.results) - arm.scored or ""),
-            "spikes, %": format_number(mean_spike_score(arm.results), ".2f"),
         }
-        for arm in analysis.arms
-    ]
-    return Table("Each arm at its best", rows)
+        if comparison is not None:
+            row |= {f"at {short_key(comparison.tuned or '')}": arm.tuned_value or "", "trials": str(arm.scored)}
+        else:
+            row |= {
+                "at warmup": str(arm.best.warmup_steps) if arm.best and len(arm.curves) > 1 else "",
+                "LR sensitivity": format_number(arm.curve.lr_sensitivity, "#.3g"),
+                "largest stable lr": format_stable_lr(arm.whole),
+                "shortest warmup": format_number(arm.shortest_warmup, "d"),
+                "failed": f"{arm.failed}/{arm.scored}",
+                "spikes, %": format_number(mean_spike_score(arm.results), ".2f"),
+            }
+        rows.append(row | {"missing": str(len(arm.results) - arm.scored or "")})
+    return Table("Each arm, tuned and then scored on fresh seeds" if comparison else "Each arm at its best", rows)
+
+
+def method(analysis: Analysis) -> str:
+    """Returns how the headline's figures were made."""
+    shared = (
+        "Losses are final validation losses, as means over the seeds ± a 95% interval. A diverged run scores its loss "
+        "at initialisation, and no failed run scores better than the prior. Usable learning rates keep 80% of the "
+        "arm's best gain over the prior."
+    )
+    if analysis.comparison is None:
+        return (
+            f"{shared} Δ is paired by seed. Each arm's best setting was chosen on these same runs, which flatters it."
+        )
+    margins = dict.fromkeys(f"± {margin:.2g}" for arm in analysis.arms if (margin := analysis.margin(arm)) is not None)
+    return (
+        f"{shared} Each arm was tuned on one seed, and is scored on others, on images held out from training. Δ is "
+        "paired by seed, and its interval is widened for the number of comparisons."
+        + f" Equivalent means that the interval lies within {' or '.join(margins)}."
+        * bool(margins)
+    )
 
 
 def detail_tables(analysis: Analysis) -> list[Table]:
@@ -144,23 +181,26 @@ def notes(analysis: Analysis) -> list[str]:
     baselines = {arm: analysis.baseline_of(arm) for arm in arms}
     about_arms = {
         "One seed only, so there is no interval and nothing can be told from noise": [
-            arm.name for arm in arms if arm.best and len(arm.best.losses) == 1
+            arm.name for arm in arms if arm.final and len(arm.final.losses) == 1
         ],
         "The best learning rate lies at the edge of the grid, so a better one may lie beyond": [
             f"{arm.name} (the {arm.edge})" for arm in arms if arm.edge
         ],
         "One learning rate only, so it is not tuned": [
-            arm.name for arm in arms if arm.best and len(arm.curves[arm.best.warmup_steps].points) == 1
+            arm.name for arm in arms if arm.best and len(arm.curve.points) == 1
         ],
-        "Seeds failed even at the best setting": [arm.name for arm in arms if arm.best and arm.best.failed],
+        "Seeds failed even at the best setting": [arm.name for arm in arms if arm.final and arm.final.failed],
         "A learning rate below the largest stable one failed": [arm.name for arm in arms if _fails_below_stable(arm)],
         "Not compared with the baseline, whose loss is of another task or other validation images": [
             arm.name for arm, baseline in baselines.items() if baseline and not arm.is_comparable_with(baseline)
         ],
+        "Not yet scored on fresh seeds; run the same `normzoo compare` again": [
+            arm.name for arm in arms if analysis.comparison and arm.final is None
+        ],
         "Not compared, because no seed has a result in both it and a baseline": [
             arm.name
             for arm, baseline in baselines.items()
-            if arm.best
+            if arm.final
             and baseline is not arm
             and arm.is_comparable_with(baseline or arm)
             and not analysis.difference(arm)

@@ -82,6 +82,7 @@ class RunFolder:
         self.report = path / "report.html"
         self.samples = path / "samples"
         self.trial = path / "trial.json"
+        self.diagnosis = path / "diagnosis.json"
         self.output = path / "output.txt"
         self._lock: BaseFileLock | None = None
 

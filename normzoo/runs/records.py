@@ -49,11 +49,16 @@ class PostMortem:
     findings: list[Finding]
     remedies: list[str]
     last_good_checkpoint: str | None
+    risks: list[str] = field(default_factory=list)  # of the design, whatever the probes saw
 
     def lines(self, status: str) -> list[str]:
         findings = list(map(str, self.findings)) or ["No probe of a block crossed its threshold."]
-        heading = f"{status.capitalize()} at step {self.step}: {self.reason}."
-        return [heading, *findings, f"Try: {'; '.join(self.remedies)}."]
+        return [
+            f"{status.capitalize()} at step {self.step}: {self.reason}.",
+            *(f"The design's own risk: {risk}." for risk in self.risks),
+            *(f"Seen: {finding}" for finding in findings),
+            f"Guessed, and not tried: {'; '.join(self.remedies)}.",
+        ]
 
     def __str__(self) -> str:
         return "\n  ".join(self.lines("post-mortem"))

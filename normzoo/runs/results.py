@@ -3,8 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,12 @@ from .folder import RunFolder
 from .records import ENDED, FAILED, Summary, objective
 from .trials import AXES, TrialRecord, changes_result, find_runs, label, settings
 
+_NAMED_BY_VALUE = (
+    "preset",
+    "optim.name",
+    "optim.schedule",
+    *(f"model.{name}" for name in ("name", "norm", "placement", "gate", "init", "conditioning")),
+)
 _CHOOSE_VALIDATION_IMAGES = [
     f"data.{name}"
     for name in ("name", "root", "classes", "class_seed", "holdout", "val_split", "val_size", "subset_seed")
@@ -31,6 +37,11 @@ class Result:
     data: dict[str, Any]
     warmup_steps: int | None  # unknown for an agent's trial that never read its data
     last_probes: dict[str, Any]  # a line of its metrics; empty without a result
+    folder: RunFolder | None = None
+
+    @classmethod
+    def planned(cls, record: TrialRecord) -> "Result":
+        return cls("", record, "not started", Summary(), {}, record.warmup_steps, {})
 
     @property
     def seed(self) -> int:
@@ -79,6 +90,14 @@ class Result:
         return math.inf if loss is None else loss
 
     @property
+    def gain(self) -> float | None:
+        """Over the prior, in the score that the prior has; 0 for a failed run."""
+        metrics = self.summary.metrics
+        score = "val/mse" if "val/mse_prior" in metrics else "val/loss"
+        own, prior = metrics.get(score), metrics.get(f"{score}_prior")
+        return 0.0 if self.has_failed else None if own is None or prior is None else prior - own
+
+    @property
     def has_failed(self) -> bool:
         return self.status in FAILED
 
@@ -95,6 +114,7 @@ class Arm:
     name: str
     settings: dict[str, str]  # those that tell it from the other arms
     results: list[Result]
+    short_name: str
 
 
 def read_results(paths: Sequence[Path]) -> list[Result]:
@@ -124,20 +144,22 @@ def _read(folder: RunFolder, name: str) -> Result:
         status = "crashed"
     elif status == "unfinished" and not folder.config.is_file():
         status = "not started"
-    return Result(name, record, status, summary, data, warmup_steps, folder.last_probes() if status in ENDED else {})
+    return Result(
+        name, record, status, summary, data, warmup_steps, folder.last_probes() if status in ENDED else {}, folder
+    )
 
 
-def group_into_arms(results: Sequence[Result]) -> list[Arm]:
+def group_into_arms(results: Sequence[Result], axes: Collection[str] = AXES) -> list[Arm]:
     """Groups by the whole config, the images, the weights and the code, so that different runs are never averaged."""
     by_config: dict[str, list[Result]] = {}
     for result in results:
-        config = {key: value for key, value in settings(result.record.config).items() if key not in AXES}
+        config = {key: value for key, value in settings(result.record.config).items() if key not in axes}
         root = result.record.parameters.get("data.root")
         by_config.setdefault(json.dumps([config, root, result.has_superseded_fixup], sort_keys=True), []).append(result)
     places = {id(result): place for place, result in enumerate(results)}
     split = (group for members in by_config.values() for group in _split_by_inputs(members))
     groups = sorted((sorted(group, key=lambda r: places[id(r)]) for group in split), key=lambda g: places[id(g[0])])
-    rows = [_described(members) for members in groups]
+    rows = [_described(members, axes) for members in groups]
     keys = _naming_keys(rows, [key for result in results for key in _swept_keys(result.record)])
     arms = []
     for row, members in zip(rows, groups, strict=True):
@@ -145,8 +167,17 @@ def group_into_arms(results: Sequence[Result]) -> list[Arm]:
         is_one_word = len(keys) == 1 and keys[0] not in ("images", "weights", "code", "fixup_of")
         is_one_word = is_one_word and isinstance(members[0].record.config.get(keys[0]), str | None)
         name = (own.get(keys[0]) if is_one_word else label(own)) or ("default" if keys else "all")
-        arms.append(Arm(name, own, members))
-    return arms
+        arms.append(Arm(name, own, members, name if is_one_word else _short_name(own) or name))
+    is_ambiguous = len({arm.short_name for arm in arms}) < len(arms)
+    return [replace(arm, short_name=arm.name) for arm in arms] if is_ambiguous else arms
+
+
+def _short_name(own: dict[str, str]) -> str:
+    """Returns the settings without the keys whose values name a method by themselves."""
+    return ", ".join(
+        value if key in _NAMED_BY_VALUE and value not in ("none", "default") else label({key: value})
+        for key, value in own.items()
+    )
 
 
 def _split_by_inputs(results: list[Result]) -> list[list[Result]]:
@@ -164,11 +195,11 @@ def _split_by_inputs(results: list[Result]) -> list[list[Result]]:
     return [members for _, members in groups]
 
 
-def _described(members: list[Result]) -> dict[str, str]:
+def _described(members: list[Result], axes: Collection[str]) -> dict[str, str]:
     record = members[0].record
     read = max((result.fingerprints for result in members), key=len)
     values = DEFAULTS | record.config
-    texts = {key: spell(value) for key, value in values.items() if key not in AXES and changes_result(key)}
+    texts = {key: spell(value) for key, value in values.items() if key not in axes and changes_result(key)}
     texts |= {key: text for key, text in record.parameters.items() if key in ("config", "data.root")}
     texts |= {"fixup_of": "0.1.0"} if members[0].has_superseded_fixup else {}
     read = {"images": read.get("images") or read.get("image_sizes")} | {

@@ -125,4 +125,4 @@ class Monitor(Prober):
         options = {f"model.{name}": value for name, value in asdict(design).items()} if design else {}
         reason = "a value is not finite" if self._origin else "no value has stopped being finite"
         step = self._origin.step if self._origin else self.steps_taken
-        return self._findings.post_mortem(step, reason, self._origin, None, options)
+        return self._findings.post_mortem(step, reason, self._origin, None, options, design)

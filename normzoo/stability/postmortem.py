@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from ..models.design import Design
 from ..runs.records import Finding, Metrics, PostMortem, by_block
+from .risks import design_risks
 
 _LARGE_STREAM = 1e3
 _LOSS = "train/loss"
@@ -27,7 +29,6 @@ class Remedy(StrEnum):
     SMALL_GATE = "model.gate=layerscale or rezero"
     LARGER_GATE = "a larger model.gate_init"
     RMSNORM = "model.norm=rmsnorm"
-    SOME_NORM = "a model.norm other than none"
 
 
 def _zoo_option_is_not(option: str, *values: str) -> Callable[[Mapping[str, Any]], bool]:
@@ -47,10 +48,9 @@ _IS_OPEN: dict[str, Callable[[Mapping[str, Any]], bool]] = {
     Remedy.SMALL_GATE: _zoo_option_is_not("gate", "layerscale", "rezero"),
     Remedy.LARGER_GATE: _zoo_option_is_not("gate", "none"),
     Remedy.RMSNORM: _zoo_option_is_not("norm", "rmsnorm"),
-    Remedy.SOME_NORM: lambda config: config.get("model.norm") == "none",
 }
 _FOR_ATTENTION = (Remedy.QK_NORM, Remedy.LOWER_LR)
-_FOR_NON_FINITE = (Remedy.LOWER_LR, Remedy.CLIP, Remedy.SOME_NORM, Remedy.WIDER_FLOATS)
+_FOR_NON_FINITE = (Remedy.LOWER_LR, Remedy.CLIP, Remedy.WIDER_FLOATS)
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,13 @@ class Findings:
         return [*sorted(self._by_signal.values(), key=lambda finding: finding.step), *([origin] if origin else [])]
 
     def post_mortem(
-        self, step: int, reason: str, origin: Finding | None, checkpoint: str | None, config: Mapping[str, Any]
+        self,
+        step: int,
+        reason: str,
+        origin: Finding | None,
+        checkpoint: str | None,
+        config: Mapping[str, Any],
+        design: Design | None,
     ) -> PostMortem:
         """Sums up a failure.
 
@@ -151,7 +157,12 @@ class Findings:
         offered = dict.fromkeys(remedy for finding in causes for remedy in finding.remedies)
         remedies = [str(remedy) for remedy in offered if remedy not in _IS_OPEN or _IS_OPEN[remedy](config)]
         layer, signal = (first.layer, first.signal) if first else (None, None)
-        return PostMortem(step, reason, layer, signal, findings, remedies or [str(Remedy.OTHER_LR)], checkpoint)
+        risks = design_risks(design) if design else []
+        changes = list(dict.fromkeys(risk.change for risk in risks))
+        if Remedy.PRE in changes:
+            remedies = [remedy for remedy in remedies if remedy != Remedy.PRE_OR_DEEPNORM]
+        remedies = list(dict.fromkeys([*changes, *(remedies or [str(Remedy.OTHER_LR)])]))
+        return PostMortem(step, reason, layer, signal, findings, remedies, checkpoint, [risk.text for risk in risks])
 
     def state(self) -> dict[str, Any]:
         findings = {signal: finding.to_json() for signal, finding in self._by_signal.items()}

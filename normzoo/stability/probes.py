@@ -44,6 +44,7 @@ def register_probe(
         worst: Which block's value `monitor/<name>` holds.
         reads_input_stream: Whether to call it for the stream before the first block too, as both input and output.
     """
+    PROBES.check_name(name)
     if name in _COLUMNS:
         raise ValueError(f"The logs and reports already use the name {name!r}; choose another for the probe.")
     if worst not in ("max", "min"):

@@ -22,6 +22,8 @@ def announce(recorder: RunRecorder, plan: Plan, data: Data) -> None:
     say(f"Model: {', '.join([plan.source.architecture, size, *choices])}")
     if plan.proxy:
         say(f"It is {plan.proxy}.")
+    elif (design := plan.built.design) and design.ratios.width != 1:
+        say(f"It is scaled to train like a model of {1 / design.ratios.width:.3g} times its width (base_width).")
     say(
         f"Data: {config.data.name}, {len(data.classes)} classes, {len(data.train):,} training and "
         f"{len(data.val):,} validation images ({data.val_name}) at {plan.inputs.size} px"
@@ -58,6 +60,7 @@ def tell_outcome(summary: Summary, folder: RunFolder) -> None:
         replay = ["normzoo", "train", "--config", str(folder.config), "--monitor.every=1"]
         if checkpoint := summary.post_mortem.last_good_checkpoint:
             replay += ["--replay", str(folder.path / checkpoint)]
+        say(f"  To find what mends it, by trying: {shlex.join(['normzoo', 'diagnose', str(folder.path)])}")
         say(f"  To replay the failure with every step probed: {shlex.join(replay)}")
     elif summary.status == "interrupted":
         say(f"Interrupted at step {summary.step}. To continue, add: --resume --out={shlex.quote(str(folder.path))}")

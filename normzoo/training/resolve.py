@@ -277,7 +277,10 @@ def _resolve_model(config: Config, source: ModelSource, origins: Origins) -> Con
     if config.proxy != 1 and not source.is_zoo:
         raise origins.error("proxy", f"only the zoo's models can be scaled, and {source.architecture} is timm's own")
     if config.proxy != 1 and model.pretrained:
-        raise origins.error(["proxy", "model.pretrained"], "a proxy is narrower than the weights, so it starts afresh")
+        raise origins.error(
+            ["proxy", "model.pretrained"],
+            "a proxy is narrower than the weights. Set proxy=1, which keeps the weights' own width",
+        )
     if source.name.startswith(("local-dir:", "hf-hub:")) and "pretrained" not in model.model_fields_set:
         raise origins.error("model.name", "say whether to load its weights, with model.pretrained=true or false")
     # Pretrained weights keep their own input size, unless the recipe names another.

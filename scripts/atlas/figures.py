@@ -13,7 +13,8 @@ from reliability import read_cases
 from studies import CONVNEXT, DEEPER, DEPTH_12, DIT, NORMS, QK_NORM, WARMUP, group, member
 from trial_files import read_arms
 
-from normzoo.reports.analysis import ArmAnalysis, Point
+from normzoo.reports.analysis import ArmAnalysis
+from normzoo.reports.curves import Point
 from normzoo.reports.drawing import add_legend, create_panels, label_axes, styles
 from normzoo.reports.sweep_figures import draw_curve, medians_by_depth
 from normzoo.runs.records import by_block

@@ -7,8 +7,9 @@ from reliability import read_cases, score
 from studies import STUDIES, Study
 from trial_files import read_arms
 
-from normzoo.reports.analysis import Point, verdict
+from normzoo.reports.curves import Point
 from normzoo.reports.sweep_tables import Table, format_interval, format_percent, format_stable_lr
+from normzoo.reports.verdicts import verdict
 
 
 def _difference(point: Point, baseline: Point) -> str:
@@ -32,7 +33,7 @@ def arm_table(study: Study) -> str:
                 "At lr": f"{arm.best.lr:g}" + {None: "", "lowest": " ↓", "highest": " ↑"}[arm.edge],
                 **({f"Δ at {study.shown_rate}": _difference(*shown)} if shown else {}),
                 "Largest stable lr": format_stable_lr(arm.whole) + " †" * arm.whole.fails_below_stable,
-                "LR sensitivity": f"{arm.lr_sensitivity:#.2g}" if study.has_common_rates else "",
+                "LR sensitivity": f"{arm.curve.lr_sensitivity:#.2g}" if study.has_common_rates else "",
             }
         )
     return Table("", rows).markdown()

@@ -69,4 +69,4 @@ def read_arms(study: Study) -> dict[str, ArmAnalysis]:
     results: dict[str, list[Result]] = {name: [] for name in study.names.values()}
     for row in read_rows(study.csv):
         results[study.names[row["arm"]]].append(_as_result(study, row))
-    return {name: ArmAnalysis(Arm(name, {}, members)) for name, members in results.items() if members}
+    return {name: ArmAnalysis(Arm(name, {}, members, name)) for name, members in results.items() if members}

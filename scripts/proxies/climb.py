@@ -12,7 +12,7 @@ import pandas as pd
 from designs import BASE, DESIGNS, KINDS, SEEDS, TRIALS, Design, overrides
 
 import normzoo
-from normzoo.reports.analysis import Curve, Point
+from normzoo.reports.curves import Curve, Point
 from normzoo.runs.results import Result, read_results
 
 MAX_FACTOR = 2**14  # from the first learning rate, either way

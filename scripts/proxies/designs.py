@@ -10,7 +10,7 @@ BASE: dict[str, Any] = {
     "data": {"name": "cifar10", "holdout": 1000},
     "augment": {"flip": True},
     "optim": {"name": "adamw", "weight_decay": 0.05, "warmup_steps": 15},
-    "train": {"steps": 150, "batch_size": 64, "eval_every": 150, "precision": "bf16", "compile": False, "threads": 1},
+    "train": {"steps": 150, "batch_size": 64, "eval_every": 150, "precision": "fp32", "compile": False, "threads": 1},
     "monitor": {"every": "off"},
     "log": {"wandb": "disabled", "report": False},
 }

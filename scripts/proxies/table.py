@@ -24,7 +24,9 @@ def found(trials: pd.DataFrame) -> Found:
     trials = trials.assign(has_failed=trials.status != "completed")
     cells = trials.groupby("lr").agg({"loss": "mean", "has_failed": "any", "beats_prior": "all"})
     learned_below = cells.beats_prior.cummax().shift(fill_value=False)
-    is_stable = [not is_unstable(*cell) for cell in zip(cells.has_failed, cells.beats_prior, learned_below, strict=True)]
+    is_stable = [
+        not is_unstable(*cell) for cell in zip(cells.has_failed, cells.beats_prior, learned_below, strict=True)
+    ]
     return Found(cells.loss[~cells.has_failed].idxmin(), cells.index[is_stable].max(), trials.flops_per_image.max())
 
 

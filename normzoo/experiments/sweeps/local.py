@@ -8,10 +8,9 @@ from pathlib import Path
 
 from ...data.dataset import load_data
 from ...models.description import text_table
-from ...reports.analysis import Analysis
+from ...reports.analysis import read_analysis
 from ...reports.sweep_report import SweepReport
 from ...runs.records import ENDED
-from ...runs.results import read_results
 from ...runs.trials import label, short_key
 from ...terminal import duration, say
 from .planning import SweepPlan, Trial
@@ -38,6 +37,9 @@ def run_sweep(
         keys = list(dict.fromkeys(key for trial in plan.trials for key in trial.cell))
         rows = [[*map(trial.cell.get, keys), _status(trial)] for trial in trials]
         say(text_table([*map(short_key, keys), "status"], rows))
+        for example in {trial.plan.config.proxy: trial.plan for trial in trials}.values():
+            if example.proxy:
+                say(f"With proxy={example.config.proxy:g}, a trial is {example.proxy}.")
     _tell_what_is_left_out(plan)
     workers = min(workers or default_workers(plan.trials), len(waiting))
     say(f"{sweep.name}: {len(trials)} trials, {len(waiting)} to run, {workers} at a time, in {plan.out}")
@@ -54,7 +56,7 @@ def run_sweep(
     elif shard:
         say(f"When all shards have ended: normzoo report {shlex.quote(str(plan.out))}")
     else:
-        report = SweepReport(Analysis(read_results([plan.out])), plan.out.name)
+        report = SweepReport(read_analysis([plan.out]), plan.out.name)
         report.write(plan.out / "report.html", plan.trials[0].plan.config.log)
         if dropped := plan.dropped():
             say(f"Note: the report includes {len(dropped)} earlier trial(s) outside this sweep, as {dropped[0]}.")

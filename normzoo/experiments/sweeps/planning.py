@@ -13,6 +13,7 @@ from ...config.loading import Origins, load_config
 from ...config.plugins import find_plugins, pack_plugins
 from ...config.schema import ALTERNATIVES, WARMUP_KEYS, Config, DataConfig
 from ...config.values import is_null
+from ...data.dataset import Data
 from ...errors import UserError
 from ...models.options import OPTION_NAMES
 from ...runs.fingerprints import fingerprints
@@ -21,7 +22,9 @@ from ...runs.trials import TrialRecord, changes_result, find_runs, identity, lab
 from ...terminal import with_progress
 from ...training import hardware
 from ...training.resolve import Built, Plan, is_refusal, resolve
+from ...training.run import train
 from .sweep_file import Cell, SweepFile
+from .workers import Ending
 
 _NAME_LENGTH = 100
 
@@ -37,6 +40,14 @@ class Trial:
     @property
     def label(self) -> str:
         return label(self.cell) or self.record.sweep
+
+    @property
+    def output(self) -> Path:
+        return self.folder.output
+
+    def run(self, load: Callable[[DataConfig], Data]) -> Ending:
+        _, summary = train(self.plan, self.folder.path.name, resume=True, load=load)
+        return Ending(summary.status, summary)
 
 
 class SweepPlan:

@@ -1,19 +1,19 @@
 """Hands a sweep's trials to workers, and shows how far they are."""
 
+import contextlib
 import json
 import os
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from multiprocessing.connection import wait
 
 from ...runs.folder import RunFolder
 from ...terminal import StatusLine, duration, say
 from ...training import hardware
 from ...training.signals import stop_requests
 from .planning import Trial
-from .workers import Ending, Worker
+from .workers import Ending, run_jobs
 
 _TAIL_BYTES = 1 << 16
 
@@ -25,41 +25,21 @@ def default_workers(trials: Sequence[Trial]) -> int:
 
 def run_trials(trials: Sequence[Trial], count: int, plugins: bytes) -> Counter[str]:
     """Returns how many ended with each status. Those that an interrupt left count as `interrupted`."""
-    gpus: Sequence[str | None] = hardware.gpu_names()
-    gpus = gpus or [None]
-    waiting, statuses, workers = deque(trials), Counter[str](), []
-    progress = _Progress(trials)
+    statuses, progress = Counter[str](), _Progress(trials)
+
+    def on_start(trial: Trial) -> None:
+        trial.record.write(trial.folder)  # without the error of an earlier attempt
+
     with stop_requests() as stop, progress.line:
-        try:
-            workers += [Worker(gpus[index % len(gpus)], plugins) for index in range(min(count, len(trials)))]
-            while (waiting and not stop.is_set()) or any(worker.trial for worker in workers):
-                for index, worker in enumerate(workers):
-                    if worker.trial is not None and (ending := worker.ending()):
-                        trial, worker.trial = worker.trial, None
-                        if stop.is_set() and ending.status == "crashed":
-                            ending = Ending("interrupted", None)
-                        statuses[ending.status] += 1
-                        _conclude(trial, ending, f"[{statuses.total()}/{len(trials)}]")
-                        progress.finish(trial)
-                        if ending.status == "crashed":  # its state, a GPU's for one, may be past use
-                            worker.close()
-                            worker.join()
-                    if stop.is_set():
-                        worker.interrupt()
-                    elif worker.trial is None and waiting:
-                        if not worker.is_alive:
-                            worker = workers[index] = Worker(worker.gpu, plugins)
-                        waiting[0].record.write(waiting[0].folder)  # without the error of an earlier attempt
-                        worker.start(waiting.popleft())
-                if running := [worker for worker in workers if worker.trial is not None]:
-                    progress.show([worker.trial for worker in running if worker.trial], statuses.total())
-                    wait([worker.connection for worker in running], timeout=0.5)
-        finally:
-            for worker in workers:
-                worker.close()
-            for worker in workers:
-                worker.join()
-    return statuses + Counter(interrupted=len(waiting))
+        endings = run_jobs(
+            trials, count, plugins, stop, on_start, lambda running: progress.show(running, statuses.total())
+        )
+        with contextlib.closing(endings):
+            for index, ending in endings:
+                statuses[ending.status] += 1
+                _conclude(trials[index], ending, f"[{statuses.total()}/{len(trials)}]")
+                progress.finish(trials[index])
+    return statuses + Counter(interrupted=len(trials) - statuses.total())
 
 
 def _conclude(trial: Trial, ending: Ending, counter: str) -> None:

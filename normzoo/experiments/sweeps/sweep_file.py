@@ -61,9 +61,9 @@ class SweepFile:
         ]
 
 
-def read_sweep_file(source: str | Mapping[str, Any]) -> SweepFile:
-    """Reads a path, the name of a packaged sweep, or a mapping with a file's keys."""
-    path = Path("sweep") if isinstance(source, Mapping) else find_file(source, Path.cwd(), SWEEPS, "sweep")
+def read_sweep_file(source: str | Mapping[str, Any], origin: Path = Path("sweep")) -> SweepFile:
+    """Reads a path, the name of a packaged sweep, or a mapping with a file's keys, which goes by `origin`."""
+    path = origin if isinstance(source, Mapping) else find_file(source, Path.cwd(), SWEEPS, "sweep")
     tree = parse_yaml(to_text(source) if isinstance(source, Mapping) else read_text(path, MAX_BYTES), str(path))
     try:
         return _read(path, tree)

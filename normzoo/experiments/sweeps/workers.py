@@ -1,4 +1,4 @@
-"""Worker processes, which import once, keep their data, and run one trial after another."""
+"""Worker processes, which import once, keep their data, and run one job after another."""
 
 import contextlib
 import functools
@@ -10,18 +10,19 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Iterator
-from multiprocessing.connection import Connection
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ...config.plugins import unpack_plugins
 from ...config.schema import DataConfig
 from ...data.dataset import Data, load_data
 from ...errors import UserError
 from ...runs.folder import FolderInUseError
-from ...training.run import train
-from .planning import Trial
+from ...training import hardware
+from ...training.resolve import Plan
 
 _KEPT_DATA_SETS = 2
 _unpack_once = functools.cache(unpack_plugins)
@@ -32,13 +33,24 @@ class Ending(NamedTuple):
     detail: Any  # the summary, or what went wrong
 
 
+class Job(Protocol):
+    @property
+    def plan(self) -> Plan: ...
+
+    @property
+    def output(self) -> Path:
+        """The file for what it prints."""
+
+    def run(self, load: Callable[[DataConfig], Data]) -> Ending: ...
+
+
 class Worker:
     def __init__(self, gpu: str | None, plugins: bytes) -> None:
         # Never a fork of this process: CUDA and OpenMP do not survive one. A fork server imports once for all.
         context: Any = multiprocessing.get_context("forkserver" if gpu is None and sys.platform == "linux" else "spawn")
-        multiprocessing.set_forkserver_preload([__name__, "wandb"])
+        multiprocessing.set_forkserver_preload([f"{__package__}.planning", "wandb"])
         self.gpu = gpu
-        self.trial: Trial | None = None
+        self.job: Any = None
         self.connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, gpu, dict(os.environ), plugins))
         with _main_module_hidden():
@@ -49,13 +61,13 @@ class Worker:
     def is_alive(self) -> bool:
         return self._process.is_alive()
 
-    def start(self, trial: Trial) -> None:
-        self.trial = trial
+    def start(self, job: Job) -> None:
+        self.job = job
         with contextlib.suppress(OSError):  # it has died, which `ending` reports
-            self.connection.send(trial)
+            self.connection.send(job)
 
     def ending(self) -> Ending | None:
-        """Returns how its trial ended, once it has."""
+        """Returns how its job ended, once it has."""
         is_alive = self.is_alive
         with contextlib.suppress(EOFError, OSError):
             if self.connection.poll():
@@ -70,12 +82,55 @@ class Worker:
         self._process.terminate()
 
     def close(self) -> None:
-        if self.trial is not None:
+        if self.job is not None:
             self._process.kill()
         self.connection.close()
 
     def join(self) -> None:
         self._process.join()
+
+
+def run_jobs(
+    jobs: Sequence[Job],
+    count: int,
+    plugins: bytes,
+    stop: threading.Event | None = None,
+    on_start: Callable[[Any], None] = lambda job: None,
+    on_tick: Callable[[list[Any]], None] = lambda running: None,
+) -> Generator[tuple[int, Ending], None, None]:
+    """Runs `count` jobs at a time, and yields each one's index as it ends. `stop` asks the running ones to end."""
+    gpus: Sequence[str | None] = hardware.gpu_names()
+    gpus, stop = gpus or [None], stop or threading.Event()
+    waiting, workers = deque(jobs), list[Worker]()
+    places = {id(job): index for index, job in enumerate(jobs)}
+    try:
+        workers += [Worker(gpus[index % len(gpus)], plugins) for index in range(min(count, len(jobs)))]
+        while (waiting and not stop.is_set()) or any(worker.job for worker in workers):
+            for index, worker in enumerate(workers):
+                if worker.job is not None and (ending := worker.ending()):
+                    job, worker.job = worker.job, None
+                    yield (
+                        places[id(job)],
+                        Ending("interrupted", None) if stop.is_set() and ending.status == "crashed" else ending,
+                    )
+                    if ending.status == "crashed":  # its state, a GPU's for one, may be past use
+                        worker.close()
+                        worker.join()
+                if stop.is_set():
+                    worker.interrupt()
+                elif worker.job is None and waiting:
+                    if not worker.is_alive:
+                        worker = workers[index] = Worker(worker.gpu, plugins)
+                    on_start(waiting[0])
+                    worker.start(waiting.popleft())
+            if running := [worker for worker in workers if worker.job is not None]:
+                on_tick([worker.job for worker in running])
+                wait([worker.connection for worker in running], timeout=0.5)
+    finally:
+        for worker in workers:
+            worker.close()
+        for worker in workers:
+            worker.join()
 
 
 @contextlib.contextmanager
@@ -111,19 +166,18 @@ def _serve(connection: Connection, gpu: str | None, environment: dict[str, str],
 
     with contextlib.suppress(EOFError):
         while True:
-            trial: Trial = connection.recv()
-            with _printing_to(trial.folder.output):
-                ending = _run(trial, plugins, load)
+            job: Job = connection.recv()
+            with _printing_to(job.output):
+                ending = _run(job, plugins, load)
             connection.send(ending)
             gc.collect()  # a model has cycles, and would stay on the GPU beside the next
 
 
-def _run(trial: Trial, plugins: bytes, load: Any) -> Ending:
+def _run(job: Job, plugins: bytes, load: Any) -> Ending:
     try:
-        trial.plan.code.load()
+        job.plan.code.load()
         _unpack_once(plugins)
-        _, summary = train(trial.plan, trial.folder.path.name, resume=True, load=load)
-        return Ending(summary.status, summary)
+        return job.run(load)
     except FolderInUseError as error:
         return Ending("busy", str(error))
     except Exception as error:

@@ -1,0 +1,224 @@
+"""A comparison, round by round: each round is a sweep, whose results choose the next one's trials."""
+
+import math
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import yaml
+
+from ..config.layers import ARM, Layer, as_overrides
+from ..data.dataset import load_data
+from ..errors import UserError
+from ..files import write_text
+from ..reports.analysis import Analysis, read_analysis
+from ..reports.sweep_report import SweepReport
+from ..runs.comparison import Comparison
+from ..runs.records import ENDED
+from ..runs.results import Result, read_results
+from ..runs.trials import find_runs, label
+from ..terminal import duration, say
+from .question import Question
+from .sweeps.parameters import as_arguments
+from .sweeps.planning import SweepPlan, Trial
+from .sweeps.runner import default_workers, run_trials
+from .sweeps.sweep_file import read_sweep_file
+from .tuning import Outcome, best_rung, next_rung, next_rung_nearby, spare_rung
+
+_COMMAND = ("${env}", "accelerate", "launch", "--num_processes=1", "--module", "${program}", "train")
+_LOWEST_RUNG = -40
+
+
+@dataclass
+class _Search:
+    """One arm's ladders: one for each value of the tuned key."""
+
+    settings: Layer
+    first_lr: float
+    min_lr: float
+    values: Sequence[Layer]
+    ladders: dict[int, dict[int, Outcome]] = field(default_factory=dict)  # by the value's place
+
+    @property
+    def _lowest(self) -> int:
+        return math.ceil(math.log2(self.min_lr / self.first_lr)) if self.min_lr else _LOWEST_RUNG
+
+    @property
+    def best(self) -> tuple[int, int]:
+        """The place of the tuned key's value, and the rung."""
+        bests = [(place, best_rung(tried)) for place, tried in self.ladders.items()]
+        return min(
+            bests, key=lambda best: (not self.ladders[best[0]][best[1]].gain, self.ladders[best[0]][best[1]].loss)
+        )
+
+    def wanted(self) -> tuple[int, int] | None:
+        """Returns the next trial: of the first value's whole ladder, the others' near its best, then the winner's."""
+        if (rung := next_rung(self.ladders.get(0, {}), self._lowest)) is not None:
+            return 0, rung
+        for place in range(1, len(self.values)):
+            tried = self.ladders.get(place, {})
+            if (rung := next_rung_nearby(tried, best_rung(self.ladders[0]), self._lowest)) is not None:
+                return place, rung
+        rung = next_rung(self.ladders[self.best[0]], self._lowest)
+        return None if rung is None else (self.best[0], rung)
+
+    def spare(self) -> tuple[int, int]:
+        return self.best[0], spare_rung(self.ladders[self.best[0]], self._lowest)
+
+    def cell(self, place: int, rung: int, seed: int) -> Layer:
+        return self.settings | self.values[place] | {"optim.lr": f"{self.first_lr * 2**rung:.12g}", "seed": str(seed)}
+
+
+class _Paused(Exception):
+    """A round has trials without a result."""
+
+
+class ComparisonRun:
+    """It keeps no state: each call asks for the same rounds again, and finds the ended ones in the folder."""
+
+    def __init__(self, question: Question, out: Path, workers: int | None, plan_only: bool) -> None:
+        self.question, self.out, self.workers, self.plan_only = question, out, workers, plan_only
+        self.statuses = Counter[str]()
+        self._fixed = dict(question.fixed)
+        self._data_records: dict[str, dict[str, Any]] = {}
+        self._round, self._seconds = 0, list[float]()
+
+        searches = [_Search(arm, *question.learning_rates(arm), question.tuned_values) for arm in question.arms]
+        self._first = self._plan(
+            [search.cell(place, 0, question.seed) for search in searches for place in range(len(search.values))]
+        )
+        planned = [trial.cell for trial in self._first.trials]
+        if self._first.repeats:
+            raise UserError("Two of the arms, or two of the values to tune, are the same config in other words.")
+        for _, record in self._first.refused:
+            say(f"Left out {label(record.parameters)}, because {record.refused}")
+        self.searches = [
+            search
+            for search in searches
+            if all(self._texts(search.cell(place, 0, question.seed)) in planned for place in range(len(search.values)))
+        ]
+        if len(self.searches) < 2:
+            raise UserError("A comparison needs two arms or more.")
+        # Or a cluster would settle `auto` in another way than the machine that plans its rounds.
+        if len(precisions := {trial.plan.config.train.precision for trial in self._first.trials}) == 1:
+            self._fixed |= {} if "train.precision" in question.varied else {"train.precision": precisions.pop()}
+
+    def state_cost(self) -> None:
+        question, trials = self.question, self._first.trials
+        count = len(self.searches) * question.budget
+        steps, flops = max(trial.steps for trial in trials), fmean(_flops(trial) for trial in trials) * count
+        length = f" of up to {steps:,} updates, {flops:.2g} FLOPs in all" if steps and flops else ""
+        say(
+            f"Comparing {len(self.searches)} arms in at most {count} trials{length}: for each arm up to "
+            f"{question.budget - question.seeds} to tune it, and {question.seeds} on fresh seeds.\nFolder: {self.out}"
+        )
+
+    def run(self) -> None:
+        self._write_record()
+        try:
+            self._tune()
+            seeds = range(self.question.seed + 1, self.question.seed + 1 + self.question.seeds)
+            self._train([search.cell(*search.best, seed) for seed in seeds for search in self.searches], "scoring", 0)
+        except _Paused:
+            return
+        SweepReport(read_analysis([self.out]), self.out.name).write(
+            self.out / "report.html", self._first.trials[0].plan.config.log
+        )
+
+    def _write_record(self) -> None:
+        """Raises first if the folder is another experiment's, or the baseline or a name fits no arm."""
+        record, earlier = self.question.record(), Comparison.read(self.out)
+        if earlier is None and any(find_runs(self.out)):
+            raise UserError(f"{self.out} holds runs that are no comparison's. Choose another --out.")
+        if earlier and (earlier.tuning_seed, earlier.axes, earlier.varied) != (
+            record.tuning_seed,
+            record.axes,
+            record.varied,
+        ):
+            raise UserError(f"The comparison in {self.out} has another seed, --vary or --tune. Choose another --out.")
+        results = [Result.planned(trial.record) for trial in self._first.trials]
+        Analysis(results, record.baseline, record.names, record)
+        record.write(self.out)
+
+    def _tune(self) -> None:
+        """Gives each arm a trial in every round, until all are done, so that all have had the same number."""
+        rounds = self.question.budget - self.question.seeds
+        for done in range(rounds):
+            wanted = [search.wanted() for search in self.searches]
+            if not any(wanted):
+                return
+            chosen = [
+                (search, *(choice or search.spare())) for search, choice in zip(self.searches, wanted, strict=True)
+            ]
+            cells = [search.cell(place, rung, self.question.seed) for search, place, rung in chosen]
+            left = (rounds - done - 1 + self.question.seeds) * len(cells)
+            for (search, place, rung), result in zip(chosen, self._train(cells, "tuning", left), strict=True):
+                gain = max(0.0, result.gain or 0) if result.summary.beats_prior else 0.0
+                outcome = Outcome(result.loss or 0, gain, result.status == "diverged")
+                search.ladders.setdefault(place, {})[rung] = outcome
+        if unfinished := [label(search.settings) for search in self.searches if search.wanted()]:
+            say(f"The budget ended the tuning of {'; '.join(unfinished)}. A higher --budget carries on from here.")
+
+    def _train(self, cells: list[Layer], phase: str, trials_left: int) -> list[Result]:
+        """Returns each cell's result, after running those that have none."""
+        self._round += 1
+        plan = self._plan(cells)
+        plan.check_data(self._data_record)
+        trials = [next(trial for trial in plan.trials if trial.cell == self._texts(cell)) for cell in cells]
+        waiting = [trial for trial in trials if trial.folder.read_summary().status not in ENDED]
+        if waiting and self.plan_only:
+            self._write_round([cell for cell, trial in zip(cells, trials, strict=True) if trial in waiting])
+            raise _Paused
+        plugins = plan.packed_plugins()
+        plan.write_records()
+        if waiting:
+            workers = min(self.workers or default_workers(trials), len(waiting))
+            seconds = fmean(self._seconds or [0]) * (len(waiting) + trials_left) / workers
+            say(
+                f"Round {self._round}, {phase}"
+                + f"; at most about {duration(seconds)} of training left" * bool(seconds)
+            )
+            self.statuses += run_trials(waiting, workers, plugins)
+        results = [read_results([trial.folder.path])[0] for trial in trials]
+        if any(result.loss is None for result in results):
+            say("Not every trial of this round has a result. The same command carries on from here.")
+            raise _Paused
+        self._seconds += [result.summary.seconds or 0 for result in results if result.status == "completed"]
+        return results
+
+    def _data_record(self, config: Any) -> dict[str, Any]:
+        if (key := config.model_dump_json()) not in self._data_records:
+            self._data_records[key] = load_data(config).record()
+        return self._data_records[key]
+
+    def _sweep_file(self, cells: list[Layer]) -> dict[str, Any]:
+        words = as_overrides({"config": self.question.config, **self._fixed, "out": self.out})
+        return {
+            "name": self.out.name,
+            "program": "normzoo",
+            "method": "grid",
+            "metric": {"name": "objective", "goal": "minimize"},
+            "command": [*_COMMAND, *words, "${args}"],
+            "parameters": {ARM: {"values": cells}},
+        }
+
+    def _plan(self, cells: list[Layer]) -> SweepPlan:
+        return SweepPlan(read_sweep_file(self._sweep_file(cells), Path("compare")), [], self.out, self.workers)
+
+    def _texts(self, cell: Mapping[str, Any]) -> dict[str, str]:
+        return as_arguments({ARM: cell}, "compare")
+
+    def _write_round(self, cells: list[Layer]) -> None:
+        path = self.out / f"round-{self._round:02}.yaml"
+        write_text(path, yaml.safe_dump(self._sweep_file(cells), sort_keys=False, allow_unicode=True))
+        file = shlex.quote(str(path))
+        say(f"Round {self._round} has {len(cells)} trials to run. When they have ended, run this command again.")
+        say(f"  In a Slurm array: normzoo sweep {file} --shard I/N\n  With agents: wandb sweep {file}")
+
+
+def _flops(trial: Trial) -> float:
+    return 3.0 * trial.plan.flops_per_image * trial.plan.config.train.batch_size * trial.steps

@@ -1,0 +1,77 @@
+"""Chooses the next learning rate to try, on a ladder whose rungs are a factor of 2 apart."""
+
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..reports.curves import USABLE
+
+STRIDE = 3  # rungs, until the usable ones are bracketed
+BLIND_STRIDE = 4  # while nothing has learned
+
+
+class Outcome(NamedTuple):
+    loss: float
+    gain: float  # over the prior; 0 if it did not beat it
+    diverged: bool = False
+
+
+Tried = Mapping[int, Outcome]  # by rung; the ladder starts at 0
+
+
+def best_rung(tried: Tried) -> int:
+    return min(tried, key=lambda rung: (not tried[rung].gain, tried[rung].loss, rung))
+
+
+def next_rung(tried: Tried, lowest: int) -> int | None:
+    """Returns None once the best has a tried neighbour on each side, and the usable range's upper edge is known.
+
+    It looks below first: above the best, losses are noisy enough to feign an optimum.
+    """
+    if not tried:
+        return 0
+    low, high, best = min(tried), max(tried), best_rung(tried)
+    if not tried[best].gain:
+        may_rise = not tried[high].diverged and (high < -low or low == lowest)
+        return high + BLIND_STRIDE if may_rise else max(low - BLIND_STRIDE, lowest) if low > lowest else None
+    if _is_usable(tried, low) and low > lowest:
+        return max(low - STRIDE, lowest)
+    if _is_usable(tried, high):
+        return high + STRIDE
+    rung = _beside_best(tried)
+    return _on_edge(tried, direction=1) if rung is None else rung
+
+
+def next_rung_nearby(tried: Tried, start: int, lowest: int) -> int | None:
+    """Walks from `start`, which is near the best, until the best has a tried neighbour on each side."""
+    if not tried:
+        return start
+    best = best_rung(tried)
+    return next((rung for rung in (best - 1, best + 1) if rung not in tried and rung >= lowest), None)
+
+
+def spare_rung(tried: Tried, lowest: int) -> int:
+    """Returns a rung for an arm that is done before the others: on the lower edge, or else as near the best as any."""
+    best, rung = best_rung(tried), _on_edge(tried, direction=-1)
+    nearest = (best + sign * distance for distance in itertools.count(1) for sign in (1, -1))
+    return next(rung for rung in nearest if rung not in tried and rung >= lowest) if rung is None else rung
+
+
+def _is_usable(tried: Tried, rung: int) -> bool:
+    return tried[rung].gain >= USABLE * tried[best_rung(tried)].gain
+
+
+def _beside_best(tried: Tried) -> int | None:
+    best = best_rung(tried)
+    neighbours = [max((r for r in tried if r < best), default=best), min((r for r in tried if r > best), default=best)]
+    side = min((rung for rung in neighbours if abs(rung - best) > 1), key=lambda rung: tried[rung].loss, default=None)
+    return None if side is None else best + int((side - best) / 2)
+
+
+def _on_edge(tried: Tried, direction: int) -> int | None:
+    """Returns the middle of the gap between the last usable rung and the first that is not, if there is a gap."""
+    outwards = sorted((rung for rung in tried if (rung - best_rung(tried)) * direction >= 0), reverse=direction < 0)
+    for inner, outer in itertools.pairwise(outwards):
+        if not _is_usable(tried, outer):
+            return inner + int((outer - inner) / 2) if abs(outer - inner) > 1 else None
+    return None
