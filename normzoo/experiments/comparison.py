@@ -3,8 +3,7 @@
 import math
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -27,50 +26,25 @@ from .sweeps.parameters import as_arguments
 from .sweeps.planning import SweepPlan, Trial
 from .sweeps.runner import default_workers, run_trials
 from .sweeps.sweep_file import read_sweep_file
-from .tuning import Outcome, best_rung, next_rung, next_rung_nearby, spare_rung
+from .tuning import LOWEST_RUNG, Choice, Outcome, Search, tune
 
 _COMMAND = ("${env}", "accelerate", "launch", "--num_processes=1", "--module", "${program}", "train")
-_LOWEST_RUNG = -40
 
 
-@dataclass
-class _Search:
-    """One arm's ladders: one for each value of the tuned key."""
-
-    settings: Layer
-    first_lr: float
-    min_lr: float
-    values: Sequence[Layer]
-    ladders: dict[int, dict[int, Outcome]] = field(default_factory=dict)  # by the value's place
-
-    @property
-    def _lowest(self) -> int:
-        return math.ceil(math.log2(self.min_lr / self.first_lr)) if self.min_lr else _LOWEST_RUNG
-
-    @property
-    def best(self) -> tuple[int, int]:
-        """The place of the tuned key's value, and the rung."""
-        bests = [(place, best_rung(tried)) for place, tried in self.ladders.items()]
-        return min(
-            bests, key=lambda best: (not self.ladders[best[0]][best[1]].gain, self.ladders[best[0]][best[1]].loss)
+class _Arm:
+    def __init__(self, settings: Layer, question: Question) -> None:
+        self.settings, self._values = settings, question.tuned_values
+        self._first_lr, min_lr = question.learning_rates(settings)
+        self.search = Search(
+            len(self._values), math.ceil(math.log2(min_lr / self._first_lr)) if min_lr else LOWEST_RUNG
         )
 
-    def wanted(self) -> tuple[int, int] | None:
-        """Returns the next trial: of the first value's whole ladder, the others' near its best, then the winner's."""
-        if (rung := next_rung(self.ladders.get(0, {}), self._lowest)) is not None:
-            return 0, rung
-        for place in range(1, len(self.values)):
-            tried = self.ladders.get(place, {})
-            if (rung := next_rung_nearby(tried, best_rung(self.ladders[0]), self._lowest)) is not None:
-                return place, rung
-        rung = next_rung(self.ladders[self.best[0]], self._lowest)
-        return None if rung is None else (self.best[0], rung)
+    def cell(self, choice: Choice, seed: int) -> Layer:
+        lr = f"{self._first_lr * 2**choice.rung:.12g}"
+        return self.settings | self._values[choice.place] | {"optim.lr": lr, "seed": str(seed)}
 
-    def spare(self) -> tuple[int, int]:
-        return self.best[0], spare_rung(self.ladders[self.best[0]], self._lowest)
-
-    def cell(self, place: int, rung: int, seed: int) -> Layer:
-        return self.settings | self.values[place] | {"optim.lr": f"{self.first_lr * 2**rung:.12g}", "seed": str(seed)}
+    def first_cells(self, seed: int) -> list[Layer]:
+        return [self.cell(Choice(place, 0), seed) for place in range(len(self._values))]
 
 
 class _Paused(Exception):
@@ -87,21 +61,15 @@ class ComparisonRun:
         self._data_records: dict[str, dict[str, Any]] = {}
         self._round, self._seconds = 0, list[float]()
 
-        searches = [_Search(arm, *question.learning_rates(arm), question.tuned_values) for arm in question.arms]
-        self._first = self._plan(
-            [search.cell(place, 0, question.seed) for search in searches for place in range(len(search.values))]
-        )
+        arms = [_Arm(settings, question) for settings in question.arms]
+        self._first = self._plan([cell for arm in arms for cell in arm.first_cells(question.seed)])
         planned = [trial.cell for trial in self._first.trials]
         if self._first.repeats:
             raise UserError("Two of the arms, or two of the values to tune, are the same config in other words.")
         for _, record in self._first.refused:
             say(f"Left out {label(record.parameters)}, because {record.refused}")
-        self.searches = [
-            search
-            for search in searches
-            if all(self._texts(search.cell(place, 0, question.seed)) in planned for place in range(len(search.values)))
-        ]
-        if len(self.searches) < 2:
+        self.arms = [arm for arm in arms if all(self._texts(c) in planned for c in arm.first_cells(question.seed))]
+        if len(self.arms) < 2:
             raise UserError("A comparison needs two arms or more.")
         # Or a cluster would settle `auto` in another way than the machine that plans its rounds.
         if len(precisions := {trial.plan.config.train.precision for trial in self._first.trials}) == 1:
@@ -109,11 +77,11 @@ class ComparisonRun:
 
     def state_cost(self) -> None:
         question, trials = self.question, self._first.trials
-        count = len(self.searches) * question.budget
+        count = len(self.arms) * question.budget
         steps, flops = max(trial.steps for trial in trials), fmean(_flops(trial) for trial in trials) * count
         length = f" of up to {steps:,} updates, {flops:.2g} FLOPs in all" if steps and flops else ""
         say(
-            f"Comparing {len(self.searches)} arms in at most {count} trials{length}: for each arm up to "
+            f"Comparing {len(self.arms)} arms in at most {count} trials{length}: for each arm up to "
             f"{question.budget - question.seeds} to tune it, and {question.seeds} on fresh seeds.\nFolder: {self.out}"
         )
 
@@ -122,7 +90,7 @@ class ComparisonRun:
         try:
             self._tune()
             seeds = range(self.question.seed + 1, self.question.seed + 1 + self.question.seeds)
-            self._train([search.cell(*search.best, seed) for seed in seeds for search in self.searches], "scoring", 0)
+            self._train([arm.cell(arm.search.best, seed) for seed in seeds for arm in self.arms], "scoring", 0)
         except _Paused:
             return
         SweepReport(read_analysis([self.out]), self.out.name).write(
@@ -145,22 +113,13 @@ class ComparisonRun:
         record.write(self.out)
 
     def _tune(self) -> None:
-        """Gives each arm a trial in every round, until all are done, so that all have had the same number."""
-        rounds = self.question.budget - self.question.seeds
-        for done in range(rounds):
-            wanted = [search.wanted() for search in self.searches]
-            if not any(wanted):
-                return
-            chosen = [
-                (search, *(choice or search.spare())) for search, choice in zip(self.searches, wanted, strict=True)
-            ]
-            cells = [search.cell(place, rung, self.question.seed) for search, place, rung in chosen]
-            left = (rounds - done - 1 + self.question.seeds) * len(cells)
-            for (search, place, rung), result in zip(chosen, self._train(cells, "tuning", left), strict=True):
-                gain = max(0.0, result.gain or 0) if result.summary.beats_prior else 0.0
-                outcome = Outcome(result.loss or 0, gain, result.status == "diverged")
-                search.ladders.setdefault(place, {})[rung] = outcome
-        if unfinished := [label(search.settings) for search in self.searches if search.wanted()]:
+        def train(choices: list[Choice]) -> list[Outcome]:
+            cells = [arm.cell(choice, self.question.seed) for arm, choice in zip(self.arms, choices, strict=True)]
+            left = (self.question.budget - self._round - 1) * len(cells)
+            return [_outcome(result) for result in self._train(cells, "tuning", left)]
+
+        tune([arm.search for arm in self.arms], self.question.budget - self.question.seeds, train)
+        if unfinished := [label(arm.settings) for arm in self.arms if arm.search.wanted()]:
             say(f"The budget ended the tuning of {'; '.join(unfinished)}. A higher --budget carries on from here.")
 
     def _train(self, cells: list[Layer], phase: str, trials_left: int) -> list[Result]:
@@ -218,6 +177,11 @@ class ComparisonRun:
         file = shlex.quote(str(path))
         say(f"Round {self._round} has {len(cells)} trials to run. When they have ended, run this command again.")
         say(f"  In a Slurm array: normzoo sweep {file} --shard I/N\n  With agents: wandb sweep {file}")
+
+
+def _outcome(result: Result) -> Outcome:
+    gain = max(0.0, result.gain or 0) if result.summary.beats_prior else 0.0
+    return Outcome(result.loss or 0, gain, result.status == "diverged")
 
 
 def _flops(trial: Trial) -> float:

@@ -1,13 +1,15 @@
 """Chooses the next learning rate to try, on a ladder whose rungs are a factor of 2 apart."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..reports.curves import USABLE
 
 STRIDE = 3  # rungs, until the usable ones are bracketed
 BLIND_STRIDE = 4  # while nothing has learned
+LOWEST_RUNG = -40
 
 
 class Outcome(NamedTuple):
@@ -15,12 +17,60 @@ class Outcome(NamedTuple):
     gain: float  # over the prior; 0 if it did not beat it
     diverged: bool = False
 
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return not self.gain, self.loss
+
 
 Tried = Mapping[int, Outcome]  # by rung; the ladder starts at 0
 
 
+class Choice(NamedTuple):
+    place: int  # of the tuned key's value
+    rung: int
+
+
+@dataclass
+class Search:
+    """One arm's ladders: one for each of the tuned key's `values`."""
+
+    values: int = 1
+    lowest: int = LOWEST_RUNG
+    ladders: dict[int, dict[int, Outcome]] = field(default_factory=dict)  # by place
+
+    @property
+    def best(self) -> Choice:
+        bests = (Choice(place, best_rung(tried)) for place, tried in self.ladders.items())
+        return min(bests, key=lambda best: self.ladders[best.place][best.rung].rank)
+
+    def wanted(self) -> Choice | None:
+        """Returns the next trial: of the first value's whole ladder, the others' near its best, then the winner's."""
+        if (rung := next_rung(self.ladders.get(0, {}), self.lowest)) is not None:
+            return Choice(0, rung)
+        for place in range(1, self.values):
+            tried = self.ladders.get(place, {})
+            if (rung := next_rung_nearby(tried, best_rung(self.ladders[0]), self.lowest)) is not None:
+                return Choice(place, rung)
+        rung = next_rung(self.ladders[self.best.place], self.lowest)
+        return None if rung is None else Choice(self.best.place, rung)
+
+    def spare(self) -> Choice:
+        return Choice(self.best.place, spare_rung(self.ladders[self.best.place], self.lowest))
+
+
+def tune(searches: Sequence[Search], rounds: int, train: Callable[[list[Choice]], Sequence[Outcome]]) -> None:
+    """Gives each arm a trial in every round, until all are done, so that all have had the same number."""
+    for _ in range(rounds):
+        wanted = [search.wanted() for search in searches]
+        if not any(wanted):
+            return
+        choices = [choice or search.spare() for search, choice in zip(searches, wanted, strict=True)]
+        for search, choice, outcome in zip(searches, choices, train(choices), strict=True):
+            search.ladders.setdefault(choice.place, {})[choice.rung] = outcome
+
+
 def best_rung(tried: Tried) -> int:
-    return min(tried, key=lambda rung: (not tried[rung].gain, tried[rung].loss, rung))
+    return min(tried, key=lambda rung: (tried[rung].rank, rung))
 
 
 def next_rung(tried: Tried, lowest: int) -> int | None:

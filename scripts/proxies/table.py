@@ -2,32 +2,13 @@
 
 import math
 import re
-from typing import NamedTuple
 
-import pandas as pd
 from designs import DESIGNS, KINDS, TRIALS
+from ladders import found, read_trials
 
 from normzoo.reports.sweep_tables import Table
-from normzoo.stability.outcome import is_unstable
 
 PAGE = TRIALS.parents[1] / "proxies.md"
-
-
-class Found(NamedTuple):
-    best: float
-    largest_stable: float
-    flops: int
-
-
-def found(trials: pd.DataFrame) -> Found:
-    """Reads one model's ladder as a sweep's report would."""
-    trials = trials.assign(has_failed=trials.status != "completed")
-    cells = trials.groupby("lr").agg({"loss": "mean", "has_failed": "any", "beats_prior": "all"})
-    learned_below = cells.beats_prior.cummax().shift(fill_value=False)
-    is_stable = [
-        not is_unstable(*cell) for cell in zip(cells.has_failed, cells.beats_prior, learned_below, strict=True)
-    ]
-    return Found(cells.loss[~cells.has_failed].idxmin(), cells.index[is_stable].max(), trials.flops_per_image.max())
 
 
 def _factor(ours: float, real: float) -> str:
@@ -36,17 +17,19 @@ def _factor(ours: float, real: float) -> str:
     return text if abs(doublings) <= 1 else f"**{text}**"
 
 
-def table(trials: pd.DataFrame) -> str:
+def table() -> str:
     rows = []
-    for name, own in trials.groupby("design", sort=False):
-        real, proxy, plain = (found(own[own.kind == kind]) for kind in KINDS)
+    for name in DESIGNS:
+        ladders = [read_trials(name, kind) for kind in KINDS]
+        real, proxy, plain = map(found, ladders)
+        real_flops, proxy_flops, _ = (trials.flops_per_image.max() for trials in ladders)
         rows.append(
             {"Design": DESIGNS[name].title, "Best lr": f"{real.best:.2g}"}
             | {"Proxy's": _factor(proxy.best, real.best), "Plain": _factor(plain.best, real.best)}
             | {"Largest stable lr": f"{real.largest_stable:.2g}"}
             | {"Proxy's ": _factor(proxy.largest_stable, real.largest_stable)}
             | {"Plain ": _factor(plain.largest_stable, real.largest_stable)}
-            | {"Proxy's FLOPs": f"{proxy.flops / real.flops:.1%}"}
+            | {"Proxy's FLOPs": f"{proxy_flops / real_flops:.1%}"}
         )
     hits = {key: sum(not row[key].startswith("**") for row in rows) for key in rows[0]}
     total = {key: f"{hits[key]} of {len(rows)}" * (key.strip() in ("Proxy's", "Plain")) for key in hits}
@@ -54,7 +37,7 @@ def table(trials: pd.DataFrame) -> str:
 
 
 def with_current_table(page: str) -> str:
-    return re.sub(r"(<!-- table -->\n\n)(?:\|.*\n)+", lambda match: f"{match[1]}{table(pd.read_csv(TRIALS))}\n", page)
+    return re.sub(r"(<!-- table -->\n\n)(?:\|.*\n)+", lambda match: f"{match[1]}{table()}\n", page)
 
 
 if __name__ == "__main__":

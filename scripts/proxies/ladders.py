@@ -1,0 +1,48 @@
+"""One model's trials in docs/proxies/trials.csv: what they found, and which is next."""
+
+from typing import NamedTuple
+
+import pandas as pd
+from designs import SEEDS, TRIALS
+
+from normzoo.stability.outcome import is_unstable
+
+MAX_FACTOR = 2**14  # from the first learning rate, either way
+
+
+class Found(NamedTuple):
+    best: float
+    largest_stable: float
+
+
+def read_trials(design: str, kind: str) -> pd.DataFrame:
+    if not TRIALS.exists():
+        return pd.DataFrame()
+    trials = pd.read_csv(TRIALS, float_precision="round_trip")
+    return trials.assign(failed=trials.status != "completed")[(trials.design == design) & (trials.kind == kind)]
+
+
+def found(trials: pd.DataFrame) -> Found:
+    """Reads a ladder as a sweep's report would. Where all failed, both are the lowest learning rate."""
+    cells = trials.groupby("lr").agg({"loss": "mean", "failed": "any", "beats_prior": "all"})
+    learned_below = cells.beats_prior.cummax().shift(fill_value=False)
+    is_stable = [not is_unstable(*cell) for cell in zip(cells.failed, cells.beats_prior, learned_below, strict=True)]
+    if not any(is_stable):
+        return Found(cells.index[0], cells.index[0])
+    return Found(cells.loss[~cells.failed].idxmin(), cells.index[is_stable].max())
+
+
+def next_trial(trials: pd.DataFrame, first_lr: float) -> tuple[float, int] | None:
+    """Steps by 2 until the best has a neighbour on each side, then up by 4 until it fails, then tries the step between.
+
+    The second seed is left out where the first failed.
+    """
+    if trials.empty:
+        return first_lr, SEEDS[0]
+    for lr, cell in trials.groupby("lr"):
+        if len(cell) < len(SEEDS) and not cell.failed.any():
+            return lr, SEEDS[len(cell)]
+    best, stable = found(trials)
+    wanted = [best * 2, best / 2, stable * (4 if stable == trials.lr.max() else 2)]
+    untried = (lr for lr in wanted if lr not in set(trials.lr) and 1 / MAX_FACTOR <= lr / first_lr <= MAX_FACTOR)
+    return next(((lr, SEEDS[0]) for lr in untried), None)
