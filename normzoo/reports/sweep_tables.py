@@ -190,7 +190,9 @@ def notes(analysis: Analysis) -> list[str]:
             arm.name for arm in arms if arm.best and len(arm.curve.points) == 1
         ],
         "Seeds failed even at the best setting": [arm.name for arm in arms if arm.final and arm.final.failed],
-        "A learning rate below the largest stable one failed": [arm.name for arm in arms if _fails_below_stable(arm)],
+        "A learning rate below the largest stable one failed": [
+            arm.name for arm in arms if not analysis.comparison and _fails_below_stable(arm)
+        ],
         "Not compared with the baseline, whose loss is of another task or other validation images": [
             arm.name for arm, baseline in baselines.items() if baseline and not arm.is_comparable_with(baseline)
         ],

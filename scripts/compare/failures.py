@@ -1,11 +1,14 @@
-"""Makes runs fail, diagnoses each, and trains its first remedy on another seed. It writes docs/compare/failures.csv."""
+"""Makes runs fail, diagnoses each, and trains its first remedy on another seed.
+
+It trains only what docs/compare/failures.csv lacks. Delete that to start afresh.
+"""
 
 import argparse
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from records import FAILURES
+from records import FAILURES, append, has
 
 import normzoo
 from normzoo.experiments.diagnosis import spelt
@@ -60,10 +63,10 @@ def try_cause(family: str, cause: dict[str, Any], folder: Path) -> dict[str, Any
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder, rows = parser.parse_args().folder, []
+    folder = parser.parse_args().folder
     for number, (family, cause) in enumerate(CAUSES):
-        rows.append(try_cause(family, cause, folder / str(number)))
-        pd.DataFrame(rows).convert_dtypes().to_csv(FAILURES, index=False)
+        if not has(FAILURES, family=family, cause=spelt(cause)):
+            append(FAILURES, pd.DataFrame([try_cause(family, cause, folder / str(number))]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,27 @@
-"""Where the measurements of docs/compare.md are kept."""
+"""Where the measurements of docs/compare.md and docs/diagnose.md are kept."""
 
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs/compare.md"
-GRID, STARTS, FAILURES = (PAGE.with_suffix("") / f"{name}.csv" for name in ("grid", "starts", "failures"))
+import pandas as pd
+
+DOCS = Path(__file__).parents[2] / "docs"
+GRID, STARTS, FAILURES = (DOCS / "compare" / f"{name}.csv" for name in ("grid", "starts", "failures"))
+
+
+def has(path: Path, **values: object) -> bool:
+    return path.exists() and bool((pd.read_csv(path)[list(values)] == pd.Series(values)).all(axis=1).any())
+
+
+def append(path: Path, rows: pd.DataFrame) -> None:
+    path.parent.mkdir(exist_ok=True)
+    earlier = [pd.read_csv(path)] if path.exists() else []
+    pd.concat([*earlier, rows]).convert_dtypes().to_csv(path, index=False)
+
+
+def mean_losses() -> pd.DataFrame:
+    """Returns the dense grid: a row for each learning rate, and a column for each arm."""
+    return pd.read_csv(GRID).pivot_table(index="lr", columns="arm", values="loss", sort=False).sort_index()
+
+
+def best_lrs() -> pd.Series:
+    return mean_losses().idxmin()

@@ -1,4 +1,4 @@
-"""Runs `compare`'s own tuning and verdicts on simulated trials, with the curves and the noise of docs/compare/grid.csv."""
+"""Runs `compare`'s own tuning and verdicts on simulated trials, with the curves and noise of the dense grid."""
 
 import math
 from typing import NamedTuple
