@@ -7,6 +7,7 @@ for name in [name for name in os.environ if name.startswith(("WANDB_", "ACCELERA
 os.environ.update(
     WANDB_ERROR_REPORTING="false", NETRC=os.devnull, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=""
 )
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or it starts a Python for each instruction set, to try it
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
@@ -33,6 +34,12 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path / "wandb-config"))
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def without_pdfs(request, monkeypatch):
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("normzoo.reports.sweep_report.pdf", lambda figure: b"")
 
 
 @pytest.fixture

@@ -26,7 +26,8 @@ def test_python_examples_run(name, own_registries):
     for code in re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL):
         exec(code, namespace)
     if name == "tutorial.md":
-        assert namespace["result"].statuses == {"completed": 8} and namespace["result"].arms["verdict"].notna().any()
+        assert namespace["result"].statuses.total() == 16 and list(namespace["result"].arms.seeds) == [5, 5]
+        assert namespace["result"].arms.verdict[1] in ("better", "worse", "equivalent", "undecided")
 
 
 @pytest.mark.parametrize("text", examples("yaml"))

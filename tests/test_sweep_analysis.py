@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
+import normzoo
 from normzoo.reports.analysis import Analysis
 from normzoo.reports.sweep_figures import depth_figure
 from normzoo.runs.folder import RunFolder
@@ -28,6 +29,7 @@ def write_trials(arms):
             TrialRecord("by hand", position, {"model.norm": norm}, config, warmup).write(folder)
             status, loss = loss if isinstance(loss, tuple) else (loss, None) if isinstance(loss, str) else ("", loss)
             summary = {"status": status or "completed", "val/loss": loss, "val/loss_init": INITIAL}
+            summary["val/loss_prior"] = PRIOR
             summary |= {"val/top1": loss and 1 - loss / 10, "train/spike_score": seed}
             summary["beats_prior"] = loss is not None and loss < PRIOR
             folder.summary.write_text(json.dumps(summary))
@@ -132,6 +134,36 @@ def test_names_stay_text(cli):
     page.feed(Path("sweep/report.html").read_text())
     assert texts >= set(names) and not tags & {"b", "script"} and "img" in tags
     assert "| \\<b\\> |" in Path("sweep/report.md").read_text()
+
+
+@pytest.mark.draws
+def test_the_files_for_a_paper(cli):
+    write_trials({name: {(0, 0.1): [1.0, 1.1], (0, 0.2): [1.5, 1.7]} for name in "ab"})
+    cli("report", "sweep", r"--name=a=[x] 5% & $y_1^{#}\input{z}", "--name=b=α--β")
+    table = Path("sweep/report.tex").read_text()
+    assert r"{[x] 5\% \& \$y\_1{\textasciicircum}\{\#\}{\textbackslash}input\{z\}} &" in table and table.isascii()
+    assert r"{within noise}$^{1}$" in table and "chosen on the same seeds" in table
+    assert all(Path(f"sweep/report-{name}.pdf").read_bytes().startswith(b"%PDF") for name in ("loss_by_rate", "map"))
+
+
+def test_the_usable_range_keeps_four_fifths_of_the_best_gain():
+    losses = {0.001: 1.55, 0.002: 1.45, 0.004: 1.3, 0.008: 1.49, 0.016: 2.291, 0.032: 1.4}  # 1.5 is the limit
+    write_trials({"a": {(0, lr): [loss] for lr, loss in losses.items()}})
+    (arm,) = normzoo.load_sweep("sweep").arms.to_dict("records")
+    assert (arm["usable_lr_min"], arm["usable_lr_max"], arm["largest_stable_lr"]) == (0.002, 0.008, 0.032)
+
+
+def test_lr_sensitivity_does_not_depend_on_where_the_grid_is_dense():
+    grids = {"even": [-2, 0, 2], "dense near the best": [-2, -0.5, -0.25, 0, 0.1, 0.2, 1, 2]}
+    write_trials({name: {(0, 2.0**x): [1 + abs(x) / 2] for x in grid} for name, grid in grids.items()})
+    assert list(normzoo.load_sweep("sweep").arms.lr_sensitivity) == pytest.approx([0.5, 0.5])
+
+
+def test_a_verdict_has_a_caveat_when_the_baselines_best_is_at_an_edge():
+    losses = {"old": (1.5, 1.4, 1.3), "new": (1.2, 1.0, 1.2)}
+    write_trials({name: {(0, 2.0**i): [x, x + 0.01] for i, x in enumerate(own)} for name, own in losses.items()})
+    new = normzoo.load_sweep("sweep").arms.iloc[1]
+    assert (new.verdict, new.caveat) == ("better", "baseline's best lr is the highest tried; chosen on the same seeds")
 
 
 def test_a_rate_that_ends_behind_the_prior_is_unstable_only_if_a_lower_one_beat_it():

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from ..config.layers import ARM, Layer, as_overrides
+from ..config.schema import DataConfig
 from ..data.dataset import load_data
 from ..errors import UserError
 from ..files import write_text
@@ -102,12 +103,9 @@ class ComparisonRun:
         record, earlier = self.question.record(), Comparison.read(self.out)
         if earlier is None and any(find_runs(self.out)):
             raise UserError(f"{self.out} holds runs that are no comparison's. Choose another --out.")
-        if earlier and (earlier.tuning_seed, earlier.axes, earlier.varied) != (
-            record.tuning_seed,
-            record.axes,
-            record.varied,
-        ):
-            raise UserError(f"The comparison in {self.out} has another seed, --vary or --tune. Choose another --out.")
+        if earlier and not earlier.tunes_as(record):
+            what = "another seed or optim.lr, or other keys in --vary or --tune"
+            raise UserError(f"The comparison in {self.out} has {what}. Choose another --out.")
         results = [Result.planned(trial.record) for trial in self._first.trials]
         Analysis(results, record.baseline, record.names, record)
         record.write(self.out)
@@ -149,7 +147,7 @@ class ComparisonRun:
         self._seconds += [result.summary.seconds or 0 for result in results if result.status == "completed"]
         return results
 
-    def _data_record(self, config: Any) -> dict[str, Any]:
+    def _data_record(self, config: DataConfig) -> dict[str, Any]:
         if (key := config.model_dump_json()) not in self._data_records:
             self._data_records[key] = load_data(config).record()
         return self._data_records[key]

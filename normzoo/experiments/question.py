@@ -41,7 +41,8 @@ class Question:
 
     def record(self) -> Comparison:
         tuned = next(iter(self.tuned_values[0]), None)
-        return Comparison(self.seed, self.varied, tuned, self.margin, self.baseline, dict(self.names))
+        first_lr, _ = self.learning_rates({})
+        return Comparison(self.seed, self.varied, tuned, self.margin, self.baseline, dict(self.names), first_lr)
 
     def learning_rates(self, arm: Layer) -> tuple[float, float]:
         """Returns where an arm's ladder starts, and its `min_lr`."""

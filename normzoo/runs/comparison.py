@@ -24,6 +24,13 @@ class Comparison:
     margin: float | None = None  # of equivalence, in loss; None for the default
     baseline: str | None = None
     names: dict[str, str] = field(default_factory=dict)
+    first_lr: float | None = None  # the config's, at which the ladders start
+
+    def tunes_as(self, other: "Comparison") -> bool:
+        """Returns whether the one's tuning trials are also the other's."""
+        return all(
+            getattr(self, name) == getattr(other, name) for name in ("tuning_seed", "first_lr", "axes", "varied")
+        )
 
     @property
     def axes(self) -> tuple[str, ...]:

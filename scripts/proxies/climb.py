@@ -5,6 +5,7 @@ It trains only what that file lacks, so it carries on where it was stopped. Dele
 
 import argparse
 import tempfile
+import time
 
 import pandas as pd
 from designs import BASE, DESIGNS, KINDS, TRIALS, overrides
@@ -14,11 +15,12 @@ import normzoo
 
 
 def train(name: str, kind: str, lr: float, seed: int) -> None:
+    start = time.process_time()
     with tempfile.TemporaryDirectory() as out:
         summary = normzoo.train(BASE, overrides(DESIGNS[name], kind) | {"optim.lr": lr, "seed": seed}, out=out).summary
     row = {"design": name, "kind": kind, "lr": lr, "seed": seed, "status": summary["status"]}
     row |= {"beats_prior": bool(summary.get("beats_prior")), "loss": round(summary["objective"], 5)}
-    row |= {key: summary[key] for key in ("flops_per_image", "seconds")}
+    row |= {"flops_per_image": summary["flops_per_image"], "seconds": round(time.process_time() - start, 1)}
     TRIALS.parent.mkdir(exist_ok=True)
     pd.DataFrame([row]).to_csv(TRIALS, index=False, mode="a", header=not TRIALS.exists())
 

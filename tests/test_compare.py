@@ -1,0 +1,108 @@
+"""`compare` from its command to its report, with losses from a formula. The tutorial's test trains one for real."""
+
+import json
+import math
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import QUICK
+
+import normzoo
+from normzoo.experiments import comparison
+from normzoo.experiments.sweeps import local
+from normzoo.reports.sweep_report import SweepReport
+
+BEST = {"layernorm": 1e-3, "dyt": 16e-3}
+NORMS = "--vary=model.norm=layernorm,dyt"
+COMMAND = ["compare", "--config=quickstart", "--out=out", "--model.depth=1", "--optim.lr=2e-3", "--log.wandb=off"]
+COMMAND += [word for word in QUICK if "val_size" not in word]
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The configs that were run. DyT is worse by 0.1, but on the tuning's seed it is lucky by 0.3."""
+    configs = []
+
+    def run_trials(trials, workers, plugins):
+        for trial in trials:
+            config = trial.plan.config
+            configs.append(config)
+            is_dyt = config.model.norm == "dyt"
+            loss = 1 + 0.1 * math.log2(config.optim.lr / BEST[config.model.norm]) ** 2 + 0.01 * config.seed
+            loss += is_dyt * (0.001 * config.seed + (0.1 if config.seed else -0.2))
+            loss -= 0.05 * (config.optim.warmup_steps == (2 if is_dyt else 4))
+            summary = {"status": "completed", "val/loss": loss, "val/loss_init": 9.0, "val/loss_prior": 9.0}
+            trial.folder.config.touch()
+            trial.folder.summary.write_text(json.dumps(summary | {"beats_prior": loss < 9}))
+        return Counter(completed=len(trials))
+
+    for module in (comparison, local):
+        monkeypatch.setattr(module, "run_trials", run_trials)
+    monkeypatch.setattr(SweepReport, "figures", {})
+    return configs
+
+
+def test_it_tunes_each_arm_and_judges_on_fresh_seeds_alone(cli, trained):
+    output = cli(*COMMAND, NORMS, "--name=dyt=Dynamic Tanh")
+    assert output.startswith("Comparing 2 arms in at most 28 trials") and "Dynamic Tanh" in output
+    result = normzoo.load_sweep("out")
+    baseline, dyt = result.arms.to_dict("records")
+    assert (baseline["best_lr"], dyt["best_lr"]) == (1e-3, 16e-3) and result.arms.caveat.isna().all()
+    assert (dyt["verdict"], dyt["difference"], dyt["seeds"]) == ("worse", pytest.approx(0.103), 5)
+    assert dyt["margin"] == pytest.approx(0.01 * 1.03)
+    counts = result.trials.groupby(["phase", "arm"]).size()
+    assert counts["tuning"].nunique() == 1 and list(counts["scoring"]) == [5, 5] and len(trained) <= 28
+    assert {config.data.holdout for config in trained} == {0.1}
+
+    trained.clear()
+    cli(*COMMAND, NORMS, "--seeds=6", "--margin=0.2")
+    assert [config.seed for config in trained] == [6, 6] and normzoo.load_sweep("out").arms.verdict[1] == "equivalent"
+    for change in ("--seed=1", "--optim.lr=3e-3"):
+        assert "another seed or optim.lr" in cli(*COMMAND, NORMS, change, code=2)
+    assert "optim.weight_decay" in cli(*COMMAND, NORMS, "--optim.weight_decay=0.3", code=2)
+
+
+def test_a_budget_that_ends_at_an_edge_puts_a_caveat_beside_the_verdict(cli, trained):
+    assert "The budget ended the tuning" in cli(*COMMAND, NORMS, "--budget=8", "--optim.lr=2.5e-4")
+    assert len(trained) == 16 and "its best lr is the highest tried" in normzoo.load_sweep("out").arms.caveat[1]
+
+
+def test_another_key_is_tuned_for_each_arm(cli, trained):
+    cli(*COMMAND, NORMS, "--tune=optim.warmup_steps=2,4")
+    arms = normzoo.load_sweep("out").arms
+    assert list(zip(arms.best_warmup_steps, arms.best_lr, strict=True)) == [(4, 1e-3), (2, 16e-3)]
+    assert arms.difference[1] == pytest.approx(0.103)
+
+
+def test_its_rounds_run_as_ordinary_sweeps(cli, trained):
+    for number in range(1, 5):
+        assert f"Round {number} has" in cli(*COMMAND, NORMS, "--budget=8", "--plan-only")
+        file = Path(f"out/round-0{number}.yaml")
+        assert len(yaml.safe_load(file.read_text())["parameters"]["arm"]["values"]) == (10 if number == 4 else 2)
+        cli("sweep", file, "--shard=1/1")
+    assert "report.html" in cli(*COMMAND, NORMS, "--budget=8", "--plan-only") and len(trained) == 16
+    assert list(normzoo.load_sweep("out").arms.seeds) == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--vary=model.norm=dyt"], "two arms or more"),
+        (["--vary=model.norm=dyt,dyt"], "a value twice"),
+        (["--vary=model.norm=layernorm,dty"], "dyt"),
+        (["--vary=optim.lr=1,2"], "chooses that itself"),
+        (["--vary=optim.eps=auto,1e-8"], "the same config"),
+        ([NORMS, "--seeds=4"], "at least 5 fresh seeds"),
+        ([NORMS, "--budget=7"], "at least 8"),
+        ([NORMS, "--margin=-1"], "0 or more"),
+        ([NORMS, "--data.val_split=test"], "never tunes on the test set"),
+        ([NORMS, "--tune=model.norm=dyt,derf"], "both varied and tuned"),
+        ([NORMS, "--baseline=derf"], "neither an arm"),
+        ([NORMS, "--name=derf=Derf"], "no arm is called"),
+    ],
+)
+def test_a_bad_question_is_refused_before_any_trial(options, words, cli, trained):
+    assert words in cli(*COMMAND, *options, code=2)
+    assert not trained and not Path("out").exists()

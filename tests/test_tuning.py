@@ -1,0 +1,78 @@
+"""The search for a learning rate and the verdict, on losses from a formula."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from normzoo.experiments.question import TUNING_TRIALS
+from normzoo.experiments.tuning import Choice, Outcome, Search, tune
+from normzoo.reports.verdicts import judge
+
+PRIOR = 2.3
+
+
+def outcome(doublings, cliff=3.0, floor=1.3):
+    """At this distance from the best learning rate. Past the cliff it diverges."""
+    if doublings > cliff:
+        return Outcome(2.5, 0, diverged=True)
+    gain = (PRIOR - floor) * math.exp(-((doublings / 4) ** 2))
+    return Outcome(PRIOR - gain, gain * (gain > 0.02))
+
+
+@given(best=st.floats(-7, 7), cliff=st.floats(1, 8))
+def test_from_a_hundred_times_off_it_ends_within_a_factor_of_two(best, cliff):
+    search = Search()
+    tune([search], TUNING_TRIALS, lambda choices: [outcome(choices[0].rung - best, cliff)])
+    assert abs(search.best.rung - best) <= 1
+
+
+@given(bests=st.lists(st.floats(-12, 12), min_size=2, max_size=4))
+def test_arms_get_equal_effort_until_each_best_is_interior_and_its_upper_edge_is_known(bests):
+    searches = [Search() for _ in bests]
+    tune(searches, 40, lambda choices: [outcome(c.rung - best) for c, best in zip(choices, bests, strict=True)])
+    assert len({len(search.ladders[0]) for search in searches}) == 1
+    for search, best in zip(searches, bests, strict=True):
+        tried, rung = search.ladders[0], search.best.rung
+        assert abs(rung - best) <= 0.5 + 1e-9 and {rung - 1, rung + 1} <= tried.keys() and len(tried) < 16
+        usable = [each for each, result in tried.items() if result.gain >= 0.8 * tried[rung].gain]
+        assert max(usable) + 1 in tried
+
+
+def test_each_value_of_a_tuned_key_gets_its_own_learning_rate():
+    search, bests, floors = Search(values=3), [0, 2, -1], [1.3, 1.2, 1.4]
+    tune([search], 30, lambda choices: [outcome(c.rung - bests[c.place], floor=floors[c.place]) for c in choices])
+    assert search.best == Choice(place=1, rung=2)
+
+
+def test_it_never_goes_below_the_schedules_floor_or_above_a_divergence():
+    search = Search(lowest=-5)
+    tune([search], 30, lambda choices: [Outcome(2.5, 0, diverged=True)])
+    assert sorted(search.ladders[0]) == [-5, -4, 0]
+
+
+NOISE = [-0.02, -0.01, 0.0, 0.01, 0.02]
+
+
+@pytest.mark.parametrize(
+    ("mean", "margin", "word"),
+    [(-0.1, 0.01, "better"), (0.1, 0.01, "worse"), (0.0, 0.05, "equivalent"), (0.02, 0.01, "undecided")],
+)
+def test_a_verdict_rests_on_students_interval_with_bonferronis_correction(mean, margin, word):
+    differences = [mean + each for each in NOISE]
+    verdict = judge(differences, comparisons=4, margin=margin)
+    low, high = stats.ttest_1samp(differences, 0).confidence_interval(1 - 0.05 / 4)
+    assert (verdict.word, verdict.difference.margin) == (word, pytest.approx((high - low) / 2))
+
+
+def test_undecided_says_how_many_more_seeds_would_decide():
+    differences = [0.015 + each for each in NOISE]
+
+    def half_width(count):
+        return stats.t.ppf(0.975, count - 1) * stats.tstd(differences) / math.sqrt(count)
+
+    count = 5 + judge(differences, 1, 0.01).more_seeds
+    assert half_width(count) < 0.015 < half_width(count - 1)
+    assert str(judge([1.0, 1.1, 1.2], 1, 0.01)) == "undecided; about 2 more seeds"
