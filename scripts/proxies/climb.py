@@ -8,6 +8,7 @@ import tempfile
 import time
 
 import pandas as pd
+import torch
 from designs import BASE, DESIGNS, KINDS, TRIALS, overrides
 from ladders import next_trial, read_trials
 
@@ -28,6 +29,7 @@ def train(name: str, kind: str, lr: float, seed: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--designs", nargs="+", choices=DESIGNS, default=DESIGNS, help="train only these")
+    torch.set_flush_denormal(True)  # or saturated attention makes a step up to three times as slow
     for name in parser.parse_args().designs:
         for kind in KINDS:
             while trial := next_trial(read_trials(name, kind), DESIGNS[name].first_lr):

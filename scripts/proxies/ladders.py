@@ -1,5 +1,6 @@
 """One model's trials in docs/proxies/trials.csv: what they found, and which is next."""
 
+import itertools
 from typing import NamedTuple
 
 import pandas as pd
@@ -35,14 +36,15 @@ def found(trials: pd.DataFrame) -> Found:
 def next_trial(trials: pd.DataFrame, first_lr: float) -> tuple[float, int] | None:
     """Steps by 2 until the best has a neighbour on each side, then up by 4 until it fails, then tries the step between.
 
-    The second seed is left out where the first failed.
+    The best, its neighbours and the largest stable one get both seeds, unless the first fails.
     """
     if trials.empty:
         return first_lr, SEEDS[0]
-    for lr, cell in trials.groupby("lr"):
-        if len(cell) < len(SEEDS) and not cell.failed.any():
-            return lr, SEEDS[len(cell)]
     best, stable = found(trials)
-    wanted = [best * 2, best / 2, stable * (4 if stable == trials.lr.max() else 2)]
-    untried = (lr for lr in wanted if lr not in set(trials.lr) and 1 / MAX_FACTOR <= lr / first_lr <= MAX_FACTOR)
-    return next(((lr, SEEDS[0]) for lr in untried), None)
+    above = stable * (4 if stable == trials.lr.max() else 2)
+    wanted = [*itertools.product([best, best / 2, best * 2], SEEDS), (above, SEEDS[0]), (stable, SEEDS[1])]
+    for lr, seed in wanted:
+        cell = trials[trials.lr == lr]
+        if seed not in set(cell.seed) and not cell.failed.any() and 1 / MAX_FACTOR <= lr / first_lr <= MAX_FACTOR:
+            return lr, seed
+    return None
