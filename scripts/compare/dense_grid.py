@@ -15,17 +15,17 @@ import normzoo
 BASE = {"model.depth": 4, "train.steps": 120, "train.precision": "fp32", "data.holdout": 1000}
 BASE |= {"monitor.every": "off", "log.wandb": "disabled"}
 ARMS = ["pre-ln", "post-ln", "dyt"]
-LEARNING_RATES = [float(f"{2 ** (half / 2):.3g}") for half in (-30, -26, *range(-23, -11), -10, -6)]
+LEARNING_RATES = [float(f"{2 ** (half / 2):.3g}") for half in (-44, -36, -30, -26, *range(-23, -11), -10, -6)]
 SEEDS = [10, 11, 12]  # none of compare's
 
 
 def train_grid(folder: Path, workers: int | None) -> None:
     for seed, arm in itertools.product(SEEDS, ARMS):
-        if not has(GRID, arm=arm, seed=seed):
-            file = {"method": "grid", "parameters": {"optim.lr": {"values": LEARNING_RATES}}}
+        if lrs := [lr for lr in LEARNING_RATES if not has(GRID, arm=arm, seed=seed, lr=lr)]:
+            file = {"method": "grid", "parameters": {"optim.lr": {"values": lrs}}}
             fixed = BASE | {"config": "ablation.yaml", "preset": arm, "seed": seed}
             trials = normzoo.sweep(file, fixed, out=folder / f"{arm}-{seed}", workers=workers).trials
-            append(GRID, trials.assign(arm=arm)[["arm", "lr", "seed", "status", "loss"]].round({"loss": 5}))
+            append(GRID, trials[trials.lr.isin(lrs)].assign(arm=arm)[["arm", "lr", "seed", "status", "loss"]].round({"loss": 5}))
 
 
 def compare_from_afar(folder: Path, workers: int | None) -> None:

@@ -38,7 +38,7 @@ class Trials:
         return self._spreads[self.best_lr]
 
     def draw(self, lr: float, random: np.random.Generator) -> float:
-        mean = np.interp(math.log2(lr), self._log_lrs, self._means, left=PRIOR, right=PRIOR)
+        mean = np.interp(math.log2(lr), self._log_lrs, self._means, right=PRIOR)
         return mean + np.interp(math.log2(lr), self._log_lrs, self._spreads) * random.choice(self._shapes)
 
 
