@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from normzoo.experiments.question import TUNING_TRIALS
-from normzoo.experiments.tuning import Choice, Outcome, Search, tune
+from normzoo.experiments.tuning import Choice, Search, tune
+from normzoo.reports.choice import Outcome, chosen_rung
 from normzoo.reports.verdicts import judge
 
 PRIOR = 2.3
@@ -26,7 +27,7 @@ def outcome(doublings, cliff=3.0, floor=1.3):
 def test_from_a_hundred_times_off_it_ends_within_a_factor_of_two(best, cliff):
     search = Search()
     tune([search], TUNING_TRIALS, lambda choices: [outcome(choices[0].rung - best, cliff)])
-    assert abs(search.best.rung - best) <= 1
+    assert abs(search.chosen.rung - best) <= 1
 
 
 @given(bests=st.lists(st.floats(-12, 12), min_size=2, max_size=4))
@@ -53,12 +54,30 @@ def test_it_never_goes_below_the_schedules_floor_or_above_a_divergence():
     assert sorted(search.ladders[0]) == [-5, -4, 0]
 
 
+def test_a_faint_gain_far_above_the_best_does_not_end_the_search():
+    search = Search()
+    tune([search], TUNING_TRIALS, lambda c: [outcome(c[0].rung + 7) if c[0].rung else Outcome(2.27, 0.03)])
+    assert search.chosen.rung == -7
+
+
+@pytest.mark.parametrize(
+    ("losses", "rung"),
+    [
+        ([1.70, 1.62, 1.63, 1.60, 2.3], 2),  # luck beside a cliff
+        ([1.9, 1.8, 1.7, 1.6, 2.3], 3),  # no other is close
+        ([1.70, 1.62, 1.63, 1.60], 3),  # at the edge, where the report says so
+    ],
+)
+def test_of_close_rungs_it_chooses_the_one_with_the_best_neighbours(losses, rung):
+    assert chosen_rung({place: Outcome(loss, PRIOR - loss) for place, loss in enumerate(losses)}) == rung
+
+
 NOISE = [-0.02, -0.01, 0.0, 0.01, 0.02]
 
 
 @pytest.mark.parametrize(
     ("mean", "margin", "word"),
-    [(-0.1, 0.01, "better"), (0.1, 0.01, "worse"), (0.0, 0.05, "equivalent"), (0.02, 0.01, "undecided")],
+    [(-0.1, 0.01, "better"), (0.1, 0.01, "worse"), (0.0, 0.05, "equivalent"), (0.04, 0.01, "undecided")],
 )
 def test_a_verdict_rests_on_students_interval_with_bonferronis_correction(mean, margin, word):
     differences = [mean + each for each in NOISE]
@@ -68,11 +87,12 @@ def test_a_verdict_rests_on_students_interval_with_bonferronis_correction(mean, 
 
 
 def test_undecided_says_how_many_more_seeds_would_decide():
-    differences = [0.015 + each for each in NOISE]
+    differences = [0.03 + each for each in NOISE]
 
     def half_width(count):
         return stats.t.ppf(0.975, count - 1) * stats.tstd(differences) / math.sqrt(count)
 
     count = 5 + judge(differences, 1, 0.01).more_seeds
-    assert half_width(count) < 0.015 < half_width(count - 1)
+    assert half_width(count) < 0.03 - stats.tstd(differences) < half_width(count - 1)
+    assert str(judge([0.012 + each for each in NOISE], 1, 0.01)) == "undecided; too close for more seeds to tell"
     assert str(judge([1.0, 1.1, 1.2], 1, 0.01)) == "undecided; about 2 more seeds"

@@ -16,6 +16,7 @@ from ..data.dataset import load_data
 from ..errors import UserError
 from ..files import write_text
 from ..reports.analysis import Analysis, read_analysis
+from ..reports.choice import Outcome
 from ..reports.sweep_report import SweepReport
 from ..runs.comparison import Comparison
 from ..runs.records import ENDED
@@ -27,7 +28,7 @@ from .sweeps.parameters import as_arguments
 from .sweeps.planning import SweepPlan, Trial
 from .sweeps.runner import default_workers, run_trials
 from .sweeps.sweep_file import read_sweep_file
-from .tuning import LOWEST_RUNG, Choice, Outcome, Search, tune
+from .tuning import LOWEST_RUNG, Choice, Search, tune
 
 _COMMAND = ("${env}", "accelerate", "launch", "--num_processes=1", "--module", "${program}", "train")
 
@@ -91,7 +92,7 @@ class ComparisonRun:
         try:
             self._tune()
             seeds = range(self.question.seed + 1, self.question.seed + 1 + self.question.seeds)
-            self._train([arm.cell(arm.search.best, seed) for seed in seeds for arm in self.arms], "scoring", 0)
+            self._train([arm.cell(arm.search.chosen, seed) for seed in seeds for arm in self.arms], "scoring", 0)
         except _Paused:
             return
         SweepReport(read_analysis([self.out]), self.out.name).write(
@@ -114,7 +115,7 @@ class ComparisonRun:
         def train(choices: list[Choice]) -> list[Outcome]:
             cells = [arm.cell(choice, self.question.seed) for arm, choice in zip(self.arms, choices, strict=True)]
             left = (self.question.budget - self._round - 1) * len(cells)
-            return [_outcome(result) for result in self._train(cells, "tuning", left)]
+            return [Outcome.of(result) for result in self._train(cells, "tuning", left)]
 
         tune([arm.search for arm in self.arms], self.question.budget - self.question.seeds, train)
         if unfinished := [label(arm.settings) for arm in self.arms if arm.search.wanted()]:
@@ -175,11 +176,6 @@ class ComparisonRun:
         file = shlex.quote(str(path))
         say(f"Round {self._round} has {len(cells)} trials to run. When they have ended, run this command again.")
         say(f"  In a Slurm array: normzoo sweep {file} --shard I/N\n  With agents: wandb sweep {file}")
-
-
-def _outcome(result: Result) -> Outcome:
-    gain = max(0.0, result.gain or 0) if result.summary.beats_prior else 0.0
-    return Outcome(result.loss or 0, gain, result.status == "diverged")
 
 
 def _flops(trial: Trial) -> float:

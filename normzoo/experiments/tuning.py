@@ -1,28 +1,17 @@
-"""Chooses the next learning rate to try, on a ladder whose rungs are a factor of 2 apart."""
+"""Chooses the next learning rate to try, on a ladder that starts at rung 0."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..reports.choice import Outcome, Tried, best_rung, chosen_rung
 from ..reports.curves import USABLE
 
 STRIDE = 3  # rungs, until the usable ones are bracketed
 BLIND_STRIDE = 4  # while nothing has learned
 LOWEST_RUNG = -40
-
-
-class Outcome(NamedTuple):
-    loss: float
-    gain: float  # over the prior; 0 if it did not beat it
-    diverged: bool = False
-
-    @property
-    def rank(self) -> tuple[bool, float]:
-        return not self.gain, self.loss
-
-
-Tried = Mapping[int, Outcome]  # by rung; the ladder starts at 0
+FAINT = 0.05  # of the loss: a gain this small may be what is left of a model far above its learning rate
 
 
 class Choice(NamedTuple):
@@ -42,6 +31,10 @@ class Search:
     def best(self) -> Choice:
         bests = (Choice(place, best_rung(tried)) for place, tried in self.ladders.items())
         return min(bests, key=lambda best: self.ladders[best.place][best.rung].rank)
+
+    @property
+    def chosen(self) -> Choice:
+        return Choice(self.best.place, chosen_rung(self.ladders[self.best.place]))
 
     def wanted(self) -> Choice | None:
         """Returns the next trial: of the first value's whole ladder, the others' near its best, then the winner's."""
@@ -69,10 +62,6 @@ def tune(searches: Sequence[Search], rounds: int, train: Callable[[list[Choice]]
             search.ladders.setdefault(choice.place, {})[choice.rung] = outcome
 
 
-def best_rung(tried: Tried) -> int:
-    return min(tried, key=lambda rung: (tried[rung].rank, rung))
-
-
 def next_rung(tried: Tried, lowest: int) -> int | None:
     """Returns None once the best has a tried neighbour on each side, and the usable range's upper edge is known.
 
@@ -88,6 +77,8 @@ def next_rung(tried: Tried, lowest: int) -> int | None:
         return max(low - STRIDE, lowest)
     if _is_usable(tried, high):
         return high + STRIDE
+    if tried[best].gain < FAINT * tried[best].loss and low > max(-2 * STRIDE, lowest):
+        return max(low - BLIND_STRIDE, lowest)
     rung = _beside_best(tried)
     return _on_edge(tried, direction=1) if rung is None else rung
 

@@ -1,5 +1,6 @@
 """A sweep's arms, each at its best, against their baselines. docs/sweeps.md defines each statistic."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ..names import suggest
 from ..runs.comparison import Comparison
 from ..runs.results import Arm, Result, group_into_arms, read_results, spell
 from ..runs.trials import AXES, short_key
+from .choice import Outcome, chosen_rung
 from .curves import Curve, Point
 from .verdicts import DEFAULT_MARGIN, Estimate, Verdict, judge, verdict
 
@@ -43,6 +45,7 @@ class ArmAnalysis:
         self.whole = Curve(sorted(points, key=lambda point: point.lr))  # over all warmups
         self.best = self.final = best = self.whole.best
         if comparison is not None and best is not None:
+            self.best = best = _chosen(self.curve, best.lr)
             chosen = [result for result in fresh if (result.warmup_steps, result.lr) == (best.warmup_steps, best.lr)]
             self.final = Point(best.warmup_steps, best.lr, chosen) if any(r.loss is not None for r in chosen) else None
         self.results = [result for result in arm.results if not any(result is repeat for repeat in self.repeats)]
@@ -78,6 +81,11 @@ class ArmAnalysis:
         """Returns whether the two losses are of one task, on the same validation images."""
         ours, theirs = (max(arm.results, key=lambda result: len(result.data)) for arm in (self, other))
         return ours.task == theirs.task and ours.validates_as(theirs)
+
+
+def _chosen(curve: Curve, any_lr: float) -> Point:
+    points = {round(math.log2(point.lr / any_lr)): point for point in curve.points if point.loss}
+    return points[chosen_rung({rung: Outcome.of(point.results[0]) for rung, point in points.items()})]
 
 
 def _split(results: Sequence[Result], comparison: Comparison) -> tuple[str | None, list[Result], list[Result]]:

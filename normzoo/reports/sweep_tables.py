@@ -118,7 +118,8 @@ def method(analysis: Analysis) -> str:
     margins = dict.fromkeys(f"± {margin:.2g}" for arm in analysis.arms if (margin := analysis.margin(arm)) is not None)
     return (
         f"{shared} Each arm was tuned on one seed, and is scored on others, on images held out from training. Δ is "
-        "paired by seed, and its interval is widened for the number of comparisons."
+        "paired by seed, and its interval is widened for the number of comparisons. Better or worse means that it "
+        "clears 0 by the differences' standard deviation, which allows for luck in the tuning."
         + f" Equivalent means that the interval lies within {' or '.join(margins)}."
         * bool(margins)
     )

@@ -27,6 +27,8 @@ class Verdict:
     more_seeds: int | None = None  # that would about decide it, if it is undecided and up to MAX_SEEDS would
 
     def __str__(self) -> str:
+        if self.word == "undecided" and not self.more_seeds:
+            return "undecided; too close for more seeds to tell"
         return f"{self.word}; about {self.more_seeds} more seeds" if self.more_seeds else self.word
 
 
@@ -56,16 +58,20 @@ def verdict(difference: Estimate | None) -> str | None:
 
 
 def judge(differences: Sequence[float], comparisons: int, margin: float) -> Verdict | None:
-    """Returns a comparison's verdict on the paired differences of fresh seeds. Within ± `margin` is equivalent."""
+    """Returns a comparison's verdict on the paired differences of fresh seeds. Within ± `margin` is equivalent.
+
+    Equal arms that were tuned on one seed each can differ by about that seed's noise, however many seeds score them.
+    So to be better or worse, the interval must clear 0 by one standard deviation of the differences.
+    """
     if (difference := estimate(differences, comparisons)) is None:
         return None
     if difference.margin is None or difference.count < MIN_SEEDS:
         return Verdict("undecided", difference, MIN_SEEDS - difference.count)
-    size = abs(difference.mean)
+    size, deviation = abs(difference.mean), stdev(differences)
     if size + difference.margin <= margin:
         return Verdict("equivalent", difference)
-    if size > difference.margin:
+    if size - deviation > difference.margin:
         return Verdict("better" if difference.mean < 0 else "worse", difference)
-    deviation, counts = stdev(differences), range(difference.count + 1, MAX_SEEDS)
-    enough = next((n for n in counts if _half_width(deviation, n, comparisons) < max(size, margin - size)), None)
+    deciding, counts = max(size - deviation, margin - size), range(difference.count + 1, MAX_SEEDS)
+    enough = next((n for n in counts if _half_width(deviation, n, comparisons) < deciding), None)
     return Verdict("undecided", difference, enough and enough - difference.count)

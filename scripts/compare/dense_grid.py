@@ -25,7 +25,10 @@ def train_grid(folder: Path, workers: int | None) -> None:
             file = {"method": "grid", "parameters": {"optim.lr": {"values": lrs}}}
             fixed = BASE | {"config": "ablation.yaml", "preset": arm, "seed": seed}
             trials = normzoo.sweep(file, fixed, out=folder / f"{arm}-{seed}", workers=workers).trials
-            append(GRID, trials[trials.lr.isin(lrs)].assign(arm=arm)[["arm", "lr", "seed", "status", "loss"]].round({"loss": 5}))
+            append(
+                GRID,
+                trials[trials.lr.isin(lrs)].assign(arm=arm)[["arm", "lr", "seed", "status", "loss"]].round({"loss": 5}),
+            )
 
 
 def compare_from_afar(folder: Path, workers: int | None) -> None:

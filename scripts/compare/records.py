@@ -9,7 +9,9 @@ GRID, STARTS, FAILURES = (DOCS / "compare" / f"{name}.csv" for name in ("grid", 
 
 
 def has(path: Path, **values: object) -> bool:
-    return path.exists() and bool((pd.read_csv(path, float_precision="round_trip")[list(values)] == pd.Series(values)).all(axis=1).any())
+    return path.exists() and bool(
+        (pd.read_csv(path, float_precision="round_trip")[list(values)] == pd.Series(values)).all(axis=1).any()
+    )
 
 
 def append(path: Path, rows: pd.DataFrame) -> None:

@@ -8,7 +8,8 @@ import pandas as pd
 from records import GRID
 
 from normzoo.experiments.question import TUNING_TRIALS
-from normzoo.experiments.tuning import Choice, Outcome, Search, tune
+from normzoo.experiments.tuning import Choice, Search, tune
+from normzoo.reports.choice import Outcome
 from normzoo.reports.verdicts import DEFAULT_MARGIN, MIN_SEEDS, judge
 from normzoo.stability.outcome import MARGIN
 
@@ -57,7 +58,7 @@ def simulate(trials: Trials, start: float, shift: float, seeds: int, random: np.
 
     searches = [Search() for _ in range(ARMS)]
     tune(searches, TUNING_TRIALS, train)
-    lrs = [first_lr * 2**search.best.rung for search in searches]
+    lrs = [first_lr * 2**search.chosen.rung for search in searches]
     baseline, *others = np.array([[trials.draw(lr, random) for _ in range(seeds)] for lr in lrs]) + np.c_[shifts]
     verdicts = [judge(list(losses - baseline), ARMS - 1, DEFAULT_MARGIN * baseline.mean()) for losses in others]
     return Simulated([each.word for each in verdicts if each], [abs(math.log2(lr / trials.best_lr)) for lr in lrs])
