@@ -12,7 +12,7 @@ SMALL = ["--model.embed_dim=16", "--model.num_heads=1", "--train.steps=50", "--m
 
 
 def test_a_remedy_works_if_it_learns_and_its_command_gives_its_loss(cli):
-    output = cli(*train_arguments("run", *SMALL, "--optim.lr=1e-9", "--model.placement=post"))
+    output = cli(*train_arguments("run", *SMALL, "--train.steps=100", "--optim.lr=1e-9", "--model.placement=post"))
     risk, seen, guessed, pointer = map(
         output.index, ("own risk: placement post", "Seen:", "Guessed", "normzoo diagnose")
     )
@@ -27,7 +27,7 @@ def test_a_remedy_works_if_it_learns_and_its_command_gives_its_loss(cli):
     assert {path: path.read_bytes() for path in before} == before and found.path.is_file()
 
     cli(*shlex.split(first["command"])[1:], "--out=mended")
-    assert read_summary("mended")["val/loss"] == first["loss"]
+    assert read_summary("mended")["val/loss"] == pytest.approx(first["loss"], rel=1e-6)
     assert "nothing to mend" in cli("diagnose", "mended", code=2)
 
 

@@ -61,7 +61,7 @@ def test_every_recipe_has_a_proxy(name):
     [
         (["--optim.name=lamb"], "no rule that scales lamb's"),
         (["--model.name=vit_tiny_patch16_224"], "only the zoo's"),
-        (["--model.pretrained=true", "--model.name=vit_tiny_patch16_224_nz"], "starts afresh"),
+        (["--model.pretrained=true", "--model.name=vit_tiny_patch16_224_nz"], "narrower than the weights"),
         (["--proxy=32"], "width of 2, out of 64"),
         (["--proxy=0.5"], "greater than or equal to 1"),
     ],
