@@ -19,7 +19,7 @@ def test_a_remedy_works_if_it_learns_and_its_command_gives_its_loss(cli):
     assert risk < seen < guessed < pointer
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
 
-    found = normzoo.diagnose("run", budget=2, workers=1)
+    found = normzoo.diagnose("run", budget=2, workers=2)
     first, second = found.remedies.to_dict("records")
     assert (first["overrides"], first["worked"]) == ({"optim.lr": 1e-3}, True)
     assert (second["overrides"], second["worked"]) == ({"model.placement": "pre"}, False) and second["loss"] < 3

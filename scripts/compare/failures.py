@@ -13,7 +13,7 @@ from records import FAILURES, append, has
 import normzoo
 from normzoo.experiments.diagnosis import spelt
 
-SHORT = {"train.steps": 150, "train.batch_size": 32, "data.holdout": 1000, "train.threads": 1}
+SHORT: dict[str, Any] = {"train.steps": 150, "train.batch_size": 32, "data.holdout": 1000, "train.threads": 1}
 SHORT |= {"log.wandb": "disabled", "log.report": False}
 CAIT = {"model.name": "cait_slim_patch8_32_nz", "model.depth": 4, "train.steps": 150, "optim.lr": 3e-3}
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
