@@ -33,6 +33,13 @@ def found(trials: pd.DataFrame) -> Found:
     return Found(cells.loss[~cells.failed].idxmin(), cells.index[is_stable].max())
 
 
+def _may_be_too_low(trials: pd.DataFrame) -> bool:
+    """Returns whether nothing has learned, and the highest learning rate has done no harm yet."""
+    top = trials[trials.lr == trials.lr.max()]
+    is_harmless = (top.status != "diverged").all() and top.loss.mean() < 1.1 * trials.loss.min()
+    return bool(is_harmless and not trials.groupby("lr").beats_prior.all().any())
+
+
 def next_trial(trials: pd.DataFrame, first_lr: float) -> tuple[float, int] | None:
     """Steps by 2 until the best has a neighbour on each side, then up by 4 until it fails, then tries the step between.
 
@@ -40,6 +47,8 @@ def next_trial(trials: pd.DataFrame, first_lr: float) -> tuple[float, int] | Non
     """
     if trials.empty:
         return first_lr, SEEDS[0]
+    if _may_be_too_low(trials) and trials.lr.max() * 4 <= MAX_FACTOR * first_lr:
+        return trials.lr.max() * 4, SEEDS[0]
     best, stable = found(trials)
     above = stable * (4 if stable == trials.lr.max() else 2)
     wanted = [*itertools.product([best, best / 2, best * 2], SEEDS), (above, SEEDS[0]), (stable, SEEDS[1])]
