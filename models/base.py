@@ -77,6 +77,11 @@ class ZooModel(nn.Module):
         """A width that is cheap but not degenerate, and of which any multiple has the model's proportions."""
         raise NotImplementedError
 
+    @property
+    def bottleneck(self) -> str | None:
+        """Why the model is too narrow to learn as a wider one does, if it is."""
+        return None
+
     def sizes_at(self, width: int) -> dict[str, Any]:
         """Returns the size arguments of this model at another width."""
         raise NotImplementedError

@@ -105,6 +105,13 @@ class DiT(Transformer):
     def label_drop_rate(self) -> float:
         return self.y_embedder.drop_rate
 
+    @property
+    def bottleneck(self) -> str | None:
+        values = self.patch_embed.proj.weight[0].numel()
+        if self.width < 2 * values:
+            return f"a DiT must carry a patch's {values} values to its output, which takes a width of {2 * values}"
+        return None
+
     def no_weight_decay(self) -> set[str]:
         return {_LABEL_TABLE}
 

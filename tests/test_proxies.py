@@ -70,6 +70,12 @@ def test_refusals(options, reason, cli):
     assert reason in cli("train", "--config=quickstart", "--proxy=4", *options, "--dry-run", code=2)
 
 
+@pytest.mark.parametrize(("factor", "patch", "warns"), [(4, 4, False), (6, 4, True), (8, 2, False), (24, 2, True)])
+def test_a_dit_too_narrow_for_its_patches_says_so(factor, patch, warns):
+    plan = resolve(*load_config("ablation_dit", [f"proxy={factor}", f"model.patch_size={patch}", "model.depth=1"]))
+    assert (f"a patch's {3 * patch**2} values" in str(plan.proxy)) == warns
+
+
 def test_a_proxy_says_what_it_is_and_resumes_exports_and_repeats(cli):
     options = ["--proxy=4", "--model.stem_type=conv", "--optim.name=muon", "--optim.layer_decay=0.8", "--resume"]
     output = cli(*train_arguments("whole", *options))
@@ -89,7 +95,7 @@ def test_a_proxy_says_what_it_is_and_resumes_exports_and_repeats(cli):
     sizes = {"depth": 2, "img_size": 8, "in_chans": 1, "stem_type": "conv"}
     share = flops(load_exported("whole")) / flops(timm.create_model("vit_micro_patch4_32_nz", **sizes))
     assert read_summary("whole")["proxy"] == pytest.approx(
-        {"of": "vit_micro_patch4_32_nz", "width": 16, "full_width": 64, "flops_share": share}
+        {"of": "vit_micro_patch4_32_nz", "width": 16, "full_width": 64, "flops_share": share, "bottleneck": None}
     )
     assert f"of width 16 for 64, at {100 * share:.2g}% of its FLOPs" in output
     assert f"{read_summary('whole')['val/loss']:.4f}" in cli("eval", "whole")

@@ -80,10 +80,12 @@ class Proxy:
     width: int
     full_width: int
     flops_share: float | None  # None where they cannot be counted
+    bottleneck: str | None = None  # that the full model does not have
 
     def __str__(self) -> str:
         share = f", at {100 * self.flops_share:.2g}% of its FLOPs" if self.flops_share else ""
-        return f"a proxy of {self.of}, of width {self.width} for {self.full_width}{share}"
+        caveat = f". Its loss will be far behind the full model's: {self.bottleneck}" if self.bottleneck else ""
+        return f"a proxy of {self.of}, of width {self.width} for {self.full_width}{share}{caveat}"
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ _IS_OPEN: dict[str, Callable[[Mapping[str, Any]], bool]] = {
     Remedy.LARGER_GATE: _zoo_option_is_not("gate", "none"),
     Remedy.RMSNORM: _zoo_option_is_not("norm", "rmsnorm"),
 }
+_COVERS: dict[str, str] = {Remedy.PRE: Remedy.PRE_OR_DEEPNORM, Remedy.LAYERSCALE: Remedy.SMALL_GATE}
 _FOR_ATTENTION = (Remedy.QK_NORM, Remedy.LOWER_LR)
 _FOR_NON_FINITE = (Remedy.LOWER_LR, Remedy.CLIP, Remedy.WIDER_FLOATS)
 
@@ -159,8 +160,8 @@ class Findings:
         layer, signal = (first.layer, first.signal) if first else (None, None)
         risks = design_risks(design) if design else []
         changes = list(dict.fromkeys(risk.change for risk in risks))
-        if Remedy.PRE in changes:
-            remedies = [remedy for remedy in remedies if remedy != Remedy.PRE_OR_DEEPNORM]
+        covered = {_COVERS.get(remedy) for remedy in [*changes, *remedies]}
+        remedies = [remedy for remedy in remedies if remedy not in covered]
         remedies = list(dict.fromkeys([*changes, *(remedies or [str(Remedy.OTHER_LR)])]))
         return PostMortem(step, reason, layer, signal, findings, remedies, checkpoint, [risk.text for risk in risks])
 

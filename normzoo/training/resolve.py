@@ -96,7 +96,9 @@ class Plan:
             return None
         full = self.full_size
         share = self.flops_per_image / full.flops_per_image if full.flops_per_image else None
-        return Proxy(self.source.architecture, self.meta_model().width, full.meta_model().width, share)
+        narrow, wide = self.meta_model(), full.meta_model()
+        bottleneck = None if wide.bottleneck else narrow.bottleneck
+        return Proxy(self.source.architecture, narrow.width, wide.width, share, bottleneck)
 
     def inputs_record(self, data_record: dict[str, Any]) -> dict[str, Any]:
         """Returns the record of the data, the weights and the code, as `data.json` holds it."""

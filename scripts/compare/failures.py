@@ -20,7 +20,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "ViT": ("ablation.yaml", {"model.depth": 6}),
     "CaiT": ("atlas.yaml", CAIT),
     "ConvNeXt": ("ablation_convnext.yaml", {"model.depths": [1, 1, 3, 1]}),
-    "DiT": ("ablation_dit.yaml", {"model.depth": 4}),
+    "DiT": ("ablation_dit.yaml", {"model.depth": 4, "proxy": 6}),
 }
 CAUSES: list[tuple[str, dict[str, Any]]] = [
     ("ViT", {"model.placement": "post", "optim.lr": 8e-3, "optim.warmup_steps": 0}),
