@@ -229,6 +229,13 @@ def test_a_ladders_report_compares_on_each_rung(cli):
             value = loss + 0.3 * (lr != best_lr) + NOISE[seed] * (norm == "dyt")
             summary = {"status": "diverged" if lr == lrs[-1] else "completed", "val/loss": value, "val/loss_init": 2.3}
             summary |= {"step": 5, "steps": 5, "seconds": 8 / proxy, "parameters": 1600 // proxy**2}
+            if proxy > 1:
+                summary["proxy"] = {
+                    "of": "vit",
+                    "width": 16,
+                    "full_width": 64,
+                    "flops_share": 0.07 + (norm == "dyt") / 99,
+                }
             folder.summary.write_text(json.dumps(summary | {"flops_per_image": 3200 // proxy**2}))
             folder.log({"step": 5, "blocks/attn_max_logit/00": 9 / proxy, "monitor/attn_max_logit": 9 / proxy})
     output = cli("report", "sweep")
@@ -243,4 +250,6 @@ def test_a_ladders_report_compares_on_each_rung(cli):
     assert sweep.scale.difference.dropna().tolist() == pytest.approx([-0.1, 0.2])
     assert "norm=dyt proxy=4 proxy=1 flips falls 4× holds within 2×" in " ".join(output.split())
     assert "from a baseline on another rung" in output
+    (note,) = (line for line in output.splitlines() if "the model is a proxy of vit, of width 16 for 64." in line)
+    assert note.count("proxy=4") == 2 and "proxy=1" not in note
     assert len(sweep.figures["scale"].axes) == 4 and Path("sweep/report-scale.csv").is_file()

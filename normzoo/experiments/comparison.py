@@ -79,6 +79,8 @@ class ComparisonRun:
 
     def state_cost(self) -> None:
         question, trials = self.question, self._first.trials
+        for note in self._first.proxy_notes():
+            say(note)
         count = len(self.arms) * question.budget
         steps, flops = max(trial.steps for trial in trials), fmean(_flops(trial) for trial in trials) * count
         length = f" of up to {steps:,} updates, {flops:.2g} FLOPs in all" if steps and flops else ""

@@ -1,7 +1,7 @@
 """A sweep's answer as tables and notes, for people."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from ..data.sources.listing import split_word
 from ..runs.fingerprints import are_same_images
@@ -174,6 +174,16 @@ def _listed(names: list[str]) -> str:
     return "; ".join(names[:_NAMED_IN_A_NOTE]) + (f"; and {more} more" if more > 0 else "")
 
 
+def _proxy_notes(arms: Sequence[ArmAnalysis]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for arm in arms:
+        if proxy := next((result.summary.proxy for result in arm.results if result.summary.proxy), None):
+            names.setdefault(str(replace(proxy, flops_share=None)), []).append(arm.name)
+    if [len(of) for of in names.values()] == [len(arms)]:
+        return [f"Each arm is {proxy}." for proxy in names]
+    return [f"In {_listed(of)}, the model is {proxy}." for proxy, of in names.items()]
+
+
 def notes(analysis: Analysis) -> list[str]:
     """Returns what a reader must know before quoting the table."""
     arms, results = analysis.arms, analysis.results
@@ -220,6 +230,7 @@ def notes(analysis: Analysis) -> list[str]:
     }
     found = [f"{len(missing)} of {len(results)} trials have no result ({counts}), and are in no mean."] * bool(missing)
     found += [f"{text}: {_listed(names)}." for text, names in about_arms.items() if names]
+    found += _proxy_notes(arms)
     if not are_same_images(result.data for result in results if result.data):
         found.append("The trials did not all train and validate on the same images.")
     if any(split_word(result.data.get("val_split", "")) == "test" for result in results):

@@ -37,9 +37,8 @@ def run_sweep(
         keys = list(dict.fromkeys(key for trial in plan.trials for key in trial.cell))
         rows = [[*map(trial.cell.get, keys), _status(trial)] for trial in trials]
         say(text_table([*map(short_key, keys), "status"], rows))
-        for example in {trial.plan.config.proxy: trial.plan for trial in trials}.values():
-            if example.proxy:
-                say(f"With proxy={example.config.proxy:g}, a trial is {example.proxy}.")
+    for note in plan.proxy_notes():
+        say(note)
     _tell_what_is_left_out(plan)
     workers = min(workers or default_workers(plan.trials), len(waiting))
     say(f"{sweep.name}: {len(trials)} trials, {len(waiting)} to run, {workers} at a time, in {plan.out}")

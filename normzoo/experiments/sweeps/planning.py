@@ -203,6 +203,10 @@ class SweepPlan:
             sizes[trial.folder.path] = records[key]["train_images"]
         self.settle_schedules(lambda trial: sizes[trial.folder.path])
 
+    def proxy_notes(self) -> list[str]:
+        examples = {trial.plan.config.proxy: trial.plan for trial in self.trials}
+        return [f"With proxy={factor:g}, a trial is {plan.proxy}." for factor, plan in examples.items() if plan.proxy]
+
     def packed_plugins(self) -> bytes:
         """Returns, for the workers, the plug-ins that the trials use and no `imports` would register there."""
         needed = {key for trial in self.trials for key in trial.plan.code.plugins}
