@@ -59,8 +59,12 @@ def test_it_tunes_each_arm_and_judges_on_fresh_seeds_alone(cli, trained):
     trained.clear()
     cli(*COMMAND, NORMS, "--seeds=6", "--margin=0.2")
     assert [config.seed for config in trained] == [6, 6] and normzoo.load_sweep("out").arms.verdict[1] == "equivalent"
-    for change in ("--seed=1", "--optim.lr=3e-3"):
-        assert "another seed or optim.lr" in cli(*COMMAND, NORMS, change, code=2)
+    for change, words in [
+        ("--seed=1", "seed: 0 then, 1 now"),
+        ("--optim.lr=3e-3", "optim.lr: 0.002 then, 0.003 now"),
+        ("--tune=optim.clip_grad=1,2", "--tune: none then, optim.clip_grad now"),
+    ]:
+        assert words in cli(*COMMAND, NORMS, change, "--dry-run", code=2)
     assert "optim.weight_decay" in cli(*COMMAND, NORMS, "--optim.weight_decay=0.3", code=2)
 
 
@@ -99,7 +103,10 @@ def test_its_rounds_run_as_ordinary_sweeps(cli, trained):
         ([NORMS, "--margin=-1"], "0 or more"),
         ([NORMS, "--data.val_split=test"], "never tunes on the test set"),
         ([NORMS, "--tune=model.norm=dyt,derf"], "both varied and tuned"),
+        (["--vary=data.holdout=50,400"], "scored on different images"),
+        (["--vary=data.name=digits,cifar10"], "scored on different images"),
         ([NORMS, "--baseline=derf"], "neither an arm"),
+        ([NORMS, "--baseline=derf", "--dry-run"], "neither an arm"),
         ([NORMS, "--name=derf=Derf"], "no arm is called"),
     ],
 )

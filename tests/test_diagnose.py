@@ -1,5 +1,6 @@
 """Failed runs, and the changes that are tried on them."""
 
+import json
 import shlex
 from pathlib import Path
 
@@ -7,6 +8,9 @@ import pytest
 from helpers import before_each_step, read_summary, train_arguments
 
 import normzoo
+from normzoo.experiments import diagnosis
+from normzoo.experiments.replays import Replayed
+from normzoo.experiments.sweeps.workers import Ending
 
 SMALL = ["--model.embed_dim=16", "--model.num_heads=1", "--train.steps=50", "--monitor.every=off", "--train.threads=1"]
 
@@ -41,6 +45,20 @@ def test_a_lower_learning_rate_is_tried_from_the_last_good_checkpoint(cli):
     (remedy,) = normzoo.diagnose("run", budget=1).remedies.to_dict("records")
     assert (remedy["overrides"], remedy["from_step"], remedy["step"]) == ({"optim.lr": 1e-3}, 90, 100)
     assert remedy["worked"]  # ten updates from the start would not
+
+
+@pytest.mark.parametrize(("gain", "combined"), [(1.0, 0), (0.0, 2)])
+def test_the_whole_budget_is_spent_and_on_several_changes_only_if_none_learns(gain, combined, cli, monkeypatch):
+    def run_jobs(jobs, workers, plugins):
+        return [(index, Ending("completed", Replayed(5, 2.4 - gain, gain))) for index in range(len(jobs))]
+
+    cli(*train_arguments("run", "--optim.lr=1e30", "--model.placement=post"))
+    monkeypatch.setattr(diagnosis, "run_jobs", run_jobs)
+    output, found = cli("diagnose", "run", "--budget=5"), json.loads(Path("run/diagnosis.json").read_text())
+    changes = [remedy["overrides"] for remedy in found["remedies"]]
+    assert len(changes) == 5 and sum(len(change) > 1 for change in changes) == combined
+    assert found["untried"] and not any(change in changes for change in found["untried"])
+    assert output.count("does not learn") == (0 if gain else 5)
 
 
 @pytest.mark.parametrize(

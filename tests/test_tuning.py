@@ -94,5 +94,5 @@ def test_undecided_says_how_many_more_seeds_would_decide():
 
     count = 5 + judge(differences, 1, 0.01).more_seeds
     assert half_width(count) < 0.03 - stats.tstd(differences) < half_width(count - 1)
-    assert str(judge([0.012 + each for each in NOISE], 1, 0.01)) == "undecided; too close for more seeds to tell"
+    assert str(judge([0.012 + each for each in NOISE], 1, 0.01)) == "undecided; luck in the tuning could explain it"
     assert str(judge([1.0, 1.1, 1.2], 1, 0.01)) == "undecided; about 2 more seeds"

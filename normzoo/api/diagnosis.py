@@ -59,12 +59,13 @@ def diagnose(run: PathLike, *, budget: int = BUDGET, workers: int | None = None,
 
     rows, conclusion = [asdict(remedy) for remedy in remedies], _conclusion(remedies)
     content = {"format_version": FORMAT_VERSION, "until": diagnoser.until, "conclusion": conclusion, "remedies": rows}
-    folder.write_json(folder.diagnosis, content | {"untried": diagnoser.untried})
+    untried = diagnoser.untried(remedies)
+    folder.write_json(folder.diagnosis, content | {"untried": untried})
     header = ("change", "outcome", f"validation loss at step {diagnoser.until}", "from step")
     cells = [(each.label, _outcome(each), each.loss and f"{each.loss:.4f}", each.from_step) for each in remedies]
     say(f"\n{text_table(header, cells)}\n\n{conclusion}")
-    if diagnoser.untried:
-        say(f"Beyond the budget: {'; '.join(map(spelt, diagnoser.untried))}.")
+    if untried:
+        say(f"Beyond the budget: {'; '.join(map(spelt, untried))}.")
     if remedies[0].worked:
         say(f"These are of one seed. To train with the first: {remedies[0].command}")
     say(f"Wrote {folder.diagnosis}")
@@ -73,7 +74,7 @@ def diagnose(run: PathLike, *, budget: int = BUDGET, workers: int | None = None,
 
 def _outcome(remedy: Remedy) -> str:
     if remedy.status == "completed":
-        return "trains" if remedy.worked else "barely learns"
+        return "trains" if remedy.worked else "barely learns" if remedy.gain else "does not learn"
     return f"crashed: {remedy.error}" if remedy.error else remedy.status
 
 

@@ -76,6 +76,7 @@ class ComparisonRun:
         # Or a cluster would settle `auto` in another way than the machine that plans its rounds.
         if len(precisions := {trial.plan.config.train.precision for trial in self._first.trials}) == 1:
             self._fixed |= {} if "train.precision" in question.varied else {"train.precision": precisions.pop()}
+        self._check_record()
 
     def state_cost(self) -> None:
         question, trials = self.question, self._first.trials
@@ -90,7 +91,7 @@ class ComparisonRun:
         )
 
     def run(self) -> None:
-        self._write_record()
+        self.question.record().write(self.out)
         try:
             self._tune()
             seeds = range(self.question.seed + 1, self.question.seed + 1 + self.question.seeds)
@@ -101,17 +102,15 @@ class ComparisonRun:
             self.out / "report.html", self._first.trials[0].plan.config.log
         )
 
-    def _write_record(self) -> None:
-        """Raises first if the folder is another experiment's, or the baseline or a name fits no arm."""
+    def _check_record(self) -> None:
+        """Raises if the folder is another experiment's, or the baseline or a name fits no arm."""
         record, earlier = self.question.record(), Comparison.read(self.out)
         if earlier is None and any(find_runs(self.out)):
             raise UserError(f"{self.out} holds runs that are no comparison's. Choose another --out.")
-        if earlier and not earlier.tunes_as(record):
-            what = "another seed or optim.lr, or other keys in --vary or --tune"
-            raise UserError(f"The comparison in {self.out} has {what}. Choose another --out.")
+        if earlier and (changed := earlier.tuning_differences(record)):
+            raise UserError(f"The comparison in {self.out} differs in {'; '.join(changed)}. Choose another --out.")
         results = [Result.planned(trial.record) for trial in self._first.trials]
         Analysis(results, record.baseline, record.names, record)
-        record.write(self.out)
 
     def _tune(self) -> None:
         def train(choices: list[Choice]) -> list[Outcome]:

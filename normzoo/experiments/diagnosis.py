@@ -73,8 +73,7 @@ class Diagnoser:
         self._has_diverged = self.summary.status == "diverged"
         changes = single_changes(self.plan.config, self.plan.built.design, self.schedule, self._has_diverged)
         tries = self._valid(changes)
-        self.tries = tries[: max(budget - _KEPT_FOR_COMBINING, min(budget, 3))]
-        self.untried = [change for change, _ in tries[len(self.tries) :]]
+        self.tries, self._changes = tries[:budget], [change for change, _ in tries]
         failed_at = self.summary.step or 0
         warmups = [self.schedule.warmup_steps, *(change.get("optim.warmup_steps", 0) for change, _ in self.tries)]
         self.until = min(self.schedule.steps, max(2 * failed_at, MIN_STEPS_PAST + max(failed_at, *warmups)))
@@ -112,15 +111,20 @@ class Diagnoser:
     def run(self) -> list[Remedy]:
         """Returns the remedies, best first. If no single change learns, it spends the rest of the budget on several."""
         self.folder.check_same_inputs(fingerprints(self.plan.inputs_record(load_data(self.plan.config.data).record())))
-        endings = self._try(self.tries)
-        if not any(map(_gain, (ending for _, ending in endings))):
-            combined = self._valid(combined_changes(self.plan.config, self.plan.built.design, self._has_diverged))
-            endings += self._try(combined[: self.budget - len(endings)])
+        endings = self._try(self.tries[: max(self.budget - _KEPT_FOR_COMBINING, 3)])
+        rest = self.tries[len(endings) :]
+        if not any(_gain(ending) for _, ending in endings):
+            rest = self._valid(combined_changes(self.plan.config, self.plan.built.design, self._has_diverged)) + rest
+        endings += self._try(rest[: self.budget - len(endings)])
         least = WORKS_ABOVE * max(_gain(ending) for _, ending in endings)
         remedies = [self._remedy(change, ending, least) for change, ending in endings]
         return sorted(
             remedies, key=lambda remedy: (not remedy.worked, math.inf if remedy.loss is None else remedy.loss)
         )
+
+    def untried(self, remedies: list[Remedy]) -> list[Change]:
+        tried = [remedy.overrides for remedy in remedies]
+        return [change for change in self._changes if change not in tried]
 
     def _try(self, tries: list[tuple[Change, Plan]]) -> list[tuple[Change, Ending]]:
         needed = {key for _, plan in tries for key in plan.code.plugins}

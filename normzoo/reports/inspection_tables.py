@@ -47,6 +47,12 @@ def coordinate_frame(variants: Variants) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["variant", "has_base", "site", "width", "change", "slope"])
 
 
+_WHY_NOT_FLAT = (
+    "Look at the first site whose slope is off. If it is a norm, its entries most likely shrink or grow with the width, "
+    "as a unit vector's do. Otherwise rule out too high an optim.lr, and too few seeds or images.\n"
+)
+
+
 def coordinate_text(variants: Variants) -> str:
     def slope(result: dict[str, Any], site: str) -> str | None:
         value = result["slopes"].get(site)
@@ -67,7 +73,7 @@ def coordinate_text(variants: Variants) -> str:
             text_table((f"Coordinate check: {label}", "with base_width", "without"), rows),
             f"Slopes of log change against log width, after {check['steps']} updates at widths {widths}; 0 is right.",
             f"With base_width, as in a proxy: {outcome(scaled)}. Without it: {outcome(plain)}.",
-            "" if scaled["is_flat"] else "First rule out too high an optim.lr, and too few seeds or images.\n",
+            "" if scaled["is_flat"] else _WHY_NOT_FLAT,
         ]
     return "\n".join(parts)
 

@@ -28,7 +28,7 @@ class Verdict:
 
     def __str__(self) -> str:
         if self.word == "undecided" and not self.more_seeds:
-            return "undecided; too close for more seeds to tell"
+            return "undecided; luck in the tuning could explain it"
         return f"{self.word}; about {self.more_seeds} more seeds" if self.more_seeds else self.word
 
 

@@ -26,11 +26,15 @@ class Comparison:
     names: dict[str, str] = field(default_factory=dict)
     first_lr: float | None = None  # the config's, at which the ladders start
 
-    def tunes_as(self, other: "Comparison") -> bool:
-        """Returns whether the one's tuning trials are also the other's."""
-        return all(
-            getattr(self, name) == getattr(other, name) for name in ("tuning_seed", "first_lr", "axes", "varied")
-        )
+    def tuning_differences(self, now: "Comparison") -> list[str]:
+        """Returns what keeps this one's tuning trials from being the other's."""
+        then_and_now = {
+            "seed": (self.tuning_seed, now.tuning_seed),
+            "optim.lr": (self.first_lr, now.first_lr),
+            "--vary": (", ".join(self.varied), ", ".join(now.varied)),
+            "--tune": (self.tuned or "none", now.tuned or "none"),
+        }
+        return [f"{name}: {old} then, {new} now" for name, (old, new) in then_and_now.items() if old != new]
 
     @property
     def axes(self) -> tuple[str, ...]:
