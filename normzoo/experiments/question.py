@@ -12,6 +12,7 @@ from ..data.sources.listing import split_word
 from ..errors import UserError
 from ..reports.verdicts import MIN_SEEDS
 from ..runs.comparison import Comparison
+from ..runs.results import CHOOSE_VALIDATION_IMAGES
 
 TUNING_TRIALS = 9  # an arm, by default
 TRIALS_PER_TUNED_VALUE = 4
@@ -19,7 +20,6 @@ HOLDOUT = 0.1
 MAX_ARMS = 28
 _LEAST_TUNING = 3
 _CHOSEN_HERE = ("optim.lr", "seed", "out")
-_CHOOSE_THE_SCORED_IMAGES = ("name", "classes", "class_seed", "holdout", "val_split", "val_size")
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def ask(
     for group in (*ALTERNATIVES, *((key,) for key in tuned_values[0])):
         if arms[0].keys() & set(group) and tuned_values[0].keys() & set(group):
             raise UserError(f"{group[0]} cannot be both varied and tuned.")
-    if keys := [f"data.{name}" for name in _CHOOSE_THE_SCORED_IMAGES if f"data.{name}" in arms[0]]:
+    if keys := [key for key in CHOOSE_VALIDATION_IMAGES if key in arms[0]]:
         raise UserError(f"--vary cannot take {keys[0]}: the arms would be scored on different images. Use a sweep.")
     if any(key.startswith(("data.", "preset")) for key in tuned_values[0]):
         raise UserError("--tune takes one setting of the model or its training, and no preset or data key.")

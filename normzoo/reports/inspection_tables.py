@@ -48,8 +48,8 @@ def coordinate_frame(variants: Variants) -> pd.DataFrame:
 
 
 _WHY_NOT_FLAT = (
-    "Look at the first site whose slope is off. If it is a norm, its entries most likely shrink or grow with the width, "
-    "as a unit vector's do. Otherwise rule out too high an optim.lr, and too few seeds or images.\n"
+    "Look at the first site whose slope is off. If it is a norm, its entries most likely shrink or grow with the "
+    "width, as a unit vector's do. Otherwise rule out too high an optim.lr, and too few seeds or images.\n"
 )
 
 

@@ -22,7 +22,7 @@ _NAMED_BY_VALUE = (
     "optim.schedule",
     *(f"model.{name}" for name in ("name", "norm", "placement", "gate", "init", "conditioning")),
 )
-_CHOOSE_VALIDATION_IMAGES = [
+CHOOSE_VALIDATION_IMAGES = [
     f"data.{name}"
     for name in ("name", "root", "classes", "class_seed", "holdout", "val_split", "val_size", "subset_seed")
 ]
@@ -69,7 +69,7 @@ class Result:
             return self.data["val_fingerprint"] == other.data["val_fingerprint"]
         if self.data and other.data and are_same_images([self.data, other.data]):
             return True
-        return all(self.record.config.get(key) == other.record.config.get(key) for key in _CHOOSE_VALIDATION_IMAGES)
+        return all(self.record.config.get(key) == other.record.config.get(key) for key in CHOOSE_VALIDATION_IMAGES)
 
     @property
     def has_superseded_fixup(self) -> bool:
