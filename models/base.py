@@ -7,13 +7,12 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from timm.layers import get_device_dtype
-from timm.models import checkpoint
 from torch import Tensor, nn
 
 from . import stamp, transformers_route
 from .base_size import BASE_OPTIONS
 from .design import Design, Family
-from .layers.residual import Stack
+from .layers.residual import Stack, checkpointed
 from .options import canonical_arguments
 from .zoo_structure import ZooStructure
 
@@ -113,8 +112,8 @@ class ZooModel(nn.Module):
     def no_weight_decay(self) -> set[str]:
         return set()
 
-    def run_block(self, block: nn.Module, *inputs: Tensor | None) -> Tensor:
-        return checkpoint(block, *inputs) if self.grad_checkpointing else block(*inputs)
+    def run_block(self, block: nn.Module, *inputs: Any) -> Any:
+        return checkpointed(block, *inputs) if self.grad_checkpointing else block(*inputs)
 
     def adopt(self, part: Part) -> Part:
         """Returns a new part, moved to this model's device, dtype and mode."""

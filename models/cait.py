@@ -9,16 +9,17 @@ from torch import Tensor, nn
 
 from ..errors import RefusedCombinationError
 from .catalog import register, small_image_cfg
-from .design import Family, resolve_design
+from .design import ATTENTION_DEFAULTS, CLASSIFIER_DEFAULTS, Family, resolve_design
 from .layers.attention import ClassAttention, SelfAttention
 from .layers.mlp import Mlp
 from .layers.residual import Block, BlockPlan
-from .transformer import Conditioning, Size, TransformerClassifier
-from .vit import ATTENTION_DEFAULTS, NORM_KEYS
+from .layers.stream_ends import StreamEnds
+from .transformer import Conditioning, Size, TransformerClassifier, with_prefix
+from .vit import NORM_KEYS
 
 
 class Cait(TransformerClassifier):
-    family = Family("CaiT", ATTENTION_DEFAULTS | {"fixnorm": False, "gate": "layerscale"})
+    family = Family("CaiT", ATTENTION_DEFAULTS | CLASSIFIER_DEFAULTS | {"gate": "layerscale"})
     pools = ("token", "avg", "")
     twin_keys = (
         (r"^module\.", ""),
@@ -68,7 +69,10 @@ class Cait(TransformerClassifier):
         self.blocks_token_only = nn.ModuleList(class_block(depth + 1 + i) for i in range(depth_token_only))
         self.norm = design.make_norm(design.final_norm, embed_dim)
         self.fc_norm = nn.Identity()
+        self.num_reg_tokens = self.num_prefix_tokens = design.registers
+        self.no_embed_class = design.registers > 0
         self.add_ends(global_pool, 0.02, drop_rate, pos_drop_rate)
+        self.token_ends = StreamEnds(self.blocks_token_only)  # type: ignore[arg-type]
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         super().reset_classifier(num_classes, global_pool)
@@ -80,19 +84,20 @@ class Cait(TransformerClassifier):
             )
 
     def embed(self, x: Tensor) -> tuple[Tensor, Conditioning]:  # type: ignore[override]
-        return self.enter_stream(self.pos_drop(self.patch_embed(x) + self.pos_embed)), ()
+        tokens = with_prefix(self.patch_embed(x) + self.pos_embed, self.reg_token)
+        return self.enter_stream(self.pos_drop(tokens)), self.block_inputs(x)
 
     def finish(self, x: Tensor, conditioning: Conditioning) -> Tensor:
         if self.cls_token is None:
             return self.norm(x)
         # The class token joins late and skips embed_norm, whose statistics are the patches'.
-        token = self.fixnorm(self.cls_token).expand(x.shape[0], -1, -1)
+        token = self.token_ends.expand(self.fixnorm(self.cls_token).expand(x.shape[0], -1, -1))
         for block in self.blocks_token_only:
             token = self.run_block(block, token, x)
-        return self.norm(torch.cat([token, x], dim=1))
+        return self.norm(torch.cat([self.token_ends.reduce(token), x], dim=1))
 
     def prune_head(self) -> None:
-        self.blocks_token_only = nn.ModuleList()
+        self.blocks_token_only, self.token_ends = nn.ModuleList(), StreamEnds()
         self.cls_token = None
         super().prune_head()
 
@@ -105,7 +110,7 @@ class Cait(TransformerClassifier):
             top, _, rest = name.partition(".")
             if top in first_group:
                 return first_group[top] + int(rest.partition(".")[0])
-            return {"head": math.inf, "norm": depth}.get(top, 0)
+            return {"head": math.inf, "norm": depth, "stream_ends": depth, "token_ends": depth}.get(top, 0)
 
         return group
 

@@ -15,11 +15,13 @@ from ..internals import feature_take_indices
 from ..names import choose
 from .base import ZooModel
 from .catalog import register, small_image_cfg
-from .design import Design, Family, resolve_design
+from .design import CLASSIFIER_DEFAULTS, Design, Family, resolve_design
 from .initialization import Ends, apply_init, draw_weights, truncated_normal
 from .layers.ends import UnitLength, create_classifier, scale_readout
 from .layers.mlp import ConvMlp
 from .layers.residual import Block, BlockPlan, Stack
+from .layers.stems import PatchNorm, refuse_patch_norm
+from .layers.stream_ends import StreamEnds
 from .transformer import Indices, Size
 
 
@@ -32,11 +34,13 @@ def _convolve(conv: nn.Module, x: Tensor) -> Tensor:
 class Stem(nn.Module):
     def __init__(self, design: Design, in_chans: int, dim: int, stride: int, overlap: int) -> None:
         super().__init__()
+        self.before = PatchNorm(design, (stride, stride), in_chans) if design.patch_norm != "none" else None
         self.conv = nn.Conv2d(in_chans, dim, stride + 2 * overlap, stride, padding=overlap)
         self.norm = design.make_norm(design.embed_norm, dim)
         self.fixnorm = UnitLength(design) if design.fixnorm else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x if self.before is None else self.before(x)
         x = _convolve(self.conv, x.permute(0, 2, 3, 1).contiguous())
         return self.fixnorm(self.norm(x)).permute(0, 3, 1, 2)
 
@@ -57,13 +61,16 @@ class Downsample(nn.Module):
 
 
 class Stage(nn.Module):
+    stream_ends: StreamEnds
+
     def __init__(self, downsample: nn.Module, blocks: Sequence[Block]) -> None:
         super().__init__()
         self.downsample = downsample
         self.blocks = Stack(*blocks)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.blocks(self.downsample(x.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
+        streams = self.stream_ends.expand(self.downsample(x.permute(0, 2, 3, 1)))
+        return self.stream_ends.reduce(self.blocks(streams)).permute(0, 3, 1, 2)
 
 
 class Head(nn.Module):
@@ -95,7 +102,7 @@ class ConvNeXt(ZooModel):
             "gate": "layerscale",
             "downsample_norm": "auto",
             "grn": False,
-            "fixnorm": False,
+            **CLASSIFIER_DEFAULTS,
         },
         roles=("conv",),
         norms_stem_and_head=True,
@@ -142,7 +149,9 @@ class ConvNeXt(ZooModel):
         design = resolve_design(self.family, options, sum(depths), dims[0])
         super().__init__(design, in_chans, num_classes, act_layer)
         self.dims = tuple(dims)
-        small_stem = choose("stem_type", stem_type, ("patch", "small")) == "small"
+        stem_type = choose("stem_type", stem_type, ("patch", "small"))
+        refuse_patch_norm(design, stem_type)
+        small_stem = stem_type == "small"
         self.stem = Stem(design, in_chans, dims[0], patch_size, overlap=int(small_stem))
 
         drop_paths: Any = calculate_drop_path_rates(drop_path_rate, design.depth)
@@ -183,6 +192,8 @@ class ConvNeXt(ZooModel):
         draw_weights(self, design, ends, truncated_normal)
         apply_init(self, design, ends, {})
         self.reset_classifier(num_classes, global_pool)
+        for each in self.stages:
+            each.stream_ends = StreamEnds(each.blocks)
 
     @property
     def width(self) -> int:
@@ -207,7 +218,11 @@ class ConvNeXt(ZooModel):
         }
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
-        blocks = [(r"^stages\.(\d+)\.downsample", (0,)), (r"^stages\.(\d+)\.blocks\.(\d+)", None)]
+        blocks = [
+            (r"^stages\.(\d+)\.downsample", (0,)),
+            (r"^stages\.(\d+)\.blocks\.(\d+)", None),
+            (r"^stages\.(\d+)\.stream_ends", (99999,)),
+        ]
         return {"stem": r"^stem", "blocks": r"^stages\.(\d+)" if coarse else blocks}
 
     def get_classifier(self) -> nn.Module:

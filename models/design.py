@@ -9,13 +9,33 @@ from torch import nn
 
 from ..errors import RefusedCombinationError
 from .base_size import BASE_OPTIONS, Ratios, resolve_base
+from .layers.connections import ARGUMENTS, scheme_defaults
 from .layers.gates import GATES
 from .layers.inits import INITS
 from .layers.norms import DEFAULT_GROUPS, NORMS, create_norm, takes_argument, takes_eps
 from .layers.placements import NORM_SLOTS, Site, Slots, slots_at
 from .refusals import check_design
 
-NORM_OPTIONS = ("norm", "qk_norm", "embed_norm", "final_norm", "downsample_norm")
+NORM_OPTIONS = ("norm", "qk_norm", "embed_norm", "final_norm", "downsample_norm", "patch_norm")
+
+# What release 0.1.0 lacked. The stamp has these only where they differ from this, so that other models keep theirs.
+LATER_OPTIONS: dict[str, Any] = {
+    "residual": "sum",
+    "streams": "auto",
+    "residual_groups": "auto",
+    "attn_gate": "none",
+    "attn_soft_cap": 0.0,
+    "value_residual": False,
+    "rope": False,
+    "registers": 0,
+    "swiglu": False,
+    "sigma_reparam": False,
+    "patch_norm": "none",
+}
+ATTENTION_DEFAULTS = {"qk_norm": "none", "qkv_bias": True, "base_heads": 0} | {
+    name: LATER_OPTIONS[name] for name in ("attn_gate", "attn_soft_cap", "value_residual", "rope", "registers")
+}
+CLASSIFIER_DEFAULTS = {"fixnorm": False, "patch_norm": "none"}
 
 _DEFAULTS: dict[str, Any] = {
     "norm": "layernorm",
@@ -39,11 +59,11 @@ _DEFAULTS: dict[str, Any] = {
     "conditioning": "none",
     "zero_init": False,
     **dict.fromkeys(BASE_OPTIONS, 0),
+    **LATER_OPTIONS,
 }
 _ONLY_SOME_FAMILIES = {
-    "qk_norm": "it has no attention",
-    "qkv_bias": "it has no attention",
-    "base_heads": "it has no attention",
+    **dict.fromkeys(ATTENTION_DEFAULTS, "it has no attention"),
+    "patch_norm": "its output depends on each patch's mean and spread, which that would discard",
     "fixnorm": "it has no classifier to make a cosine classifier of",
     "downsample_norm": "it has no downsampling layers",
     "grn": "GRN belongs to ConvNeXt's block",
@@ -97,6 +117,22 @@ class Design:
     base_heads: int | None = None
     base_depth: int | None = None
     ratios: Ratios = Ratios()  # noqa: RUF009
+    residual: str = "sum"
+    streams: int | None = None
+    residual_groups: int | None = None
+    attn_gate: str = "none"
+    attn_soft_cap: float = 0.0
+    value_residual: bool = False
+    rope: bool = False
+    registers: int = 0
+    swiglu: bool = False
+    sigma_reparam: bool = False
+    patch_norm: str = "none"
+
+    @property
+    def carries_more(self) -> bool:
+        """Whether a block hands the next one more than a tensor."""
+        return self.residual != "sum" or self.value_residual
 
     @property
     def fixup_scalars(self) -> bool:
@@ -150,8 +186,10 @@ class Design:
         # Only where they are set, so that other models keep the stamp of release 0.1.0.
         del options["norm_args"], options["slot_norms"]
         base = {name: options.pop(name) for name in BASE_OPTIONS}
+        later = {name: value for name, unset in LATER_OPTIONS.items() if (value := options.pop(name)) != unset}
+        later.pop("registers", None)  # the keys show them, under timm's reg_tokens too
         norm_args = {name: value for name, value in self.norm_args.items() if not name.endswith("_init")}
-        added = {"norm_args": norm_args, "slot_norms": list(self.slot_norms), **base}
+        added = {"norm_args": norm_args, "slot_norms": list(self.slot_norms), **base, **later}
         return options | {"fixup_scalars": self.fixup_scalars} | {name: value for name, value in added.items() if value}
 
 
@@ -182,6 +220,14 @@ def resolve_design(
         if values[name] in (True, "auto"):
             values[name] = values["norm"] if values[name] is True or present_by_default[name] else "none"
 
+    taken = scheme_defaults(values["residual"])
+    for name in ARGUMENTS:
+        if values[name] == "auto":
+            values[name] = taken.get(name)
+        elif name not in taken:
+            raise RefusedCombinationError(
+                f"{name} has no effect: residual={values['residual']!r} does not take it.", name, "residual"
+            )
     values |= resolve_base(values, width, heads, depth)
     if values["gate_init"] == "auto":
         values["gate_init"] = GATES[values["gate"]].auto_init(values["base_depth"] or depth)

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from ..errors import OptionError
 from .catalog import register
-from .design import Family, resolve_design
+from .design import ATTENTION_DEFAULTS, Family, resolve_design
 from .initialization import Ends, apply_init, draw_weights, truncated_normal, zero
 from .layers.attention import CrossAttention, SelfAttention
 from .layers.conditioning import LabelEmbedding, Modulation, TimeEmbedding, modulate, sincos_positions
 from .layers.ends import scale_readout
 from .layers.mlp import Mlp
 from .layers.residual import Block, BlockPlan, Branch
-from .transformer import Conditioning, Size, Transformer
-from .vit import ATTENTION_DEFAULTS
+from .layers.stream_ends import StreamEnds
+from .transformer import Conditioning, Size, Transformer, with_prefix
 
 _logger = logging.getLogger("normzoo")
 _LABEL_TABLE = "y_embedder.embedding_table.weight"
@@ -72,7 +72,8 @@ class DiT(Transformer):
         super().__init__(design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, act_layer, blocks)
         self.learn_sigma = learn_sigma
         self.out_chans = 2 * in_chans if learn_sigma else in_chans
-        self.num_prefix_tokens = 2 if design.conditioning == "in-context" else 0
+        self.num_prefix_tokens = (2 if design.conditioning == "in-context" else 0) + design.registers
+        self.reg_token = self.new_registers(design.registers)
         self.register_buffer("pos_embed", self._positions().to(self.patch_embed.proj.weight.device))
         self.t_embedder = TimeEmbedding(embed_dim)
         self.y_embedder = LabelEmbedding(num_classes, embed_dim, label_drop_rate)
@@ -81,6 +82,7 @@ class DiT(Transformer):
         rows, columns = self.patch_embed.patch_size
         self.head: nn.Module = nn.Linear(embed_dim, rows * columns * self.out_chans)
         self._initialize()
+        self.stream_ends = StreamEnds(self.blocks)
 
     def _positions(self) -> Tensor:
         return sincos_positions(self.embed_dim, *self.patch_embed.grid_size)
@@ -90,8 +92,8 @@ class DiT(Transformer):
         draw_weights(self, self.design, ends, None if self.design.init_std is None else truncated_normal)
         for embedding in (self.y_embedder.embedding_table, self.t_embedder.mlp[0], self.t_embedder.mlp[2]):
             nn.init.normal_(embedding.weight, std=0.02)  # type: ignore[arg-type]
-        table = {"label_table": self.y_embedder.embedding_table.weight}
-        apply_init(self, self.design, ends, table)
+        embeddings = {"label_table": self.y_embedder.embedding_table.weight, "reg_token": self.reg_token}
+        apply_init(self, self.design, ends, embeddings)
         if self.design.zero_init:
             zeroed: list[Any] = [self.head]
             if self.final_modulation is not None:
@@ -113,7 +115,7 @@ class DiT(Transformer):
         return None
 
     def no_weight_decay(self) -> set[str]:
-        return {_LABEL_TABLE}
+        return {_LABEL_TABLE} | ({"reg_token"} if self.design.registers else set())
 
     def get_classifier(self) -> nn.Module:
         return nn.Identity()
@@ -161,14 +163,14 @@ class DiT(Transformer):
     def embed(  # type: ignore[override]
         self, x: Tensor, t: Tensor | None = None, y: Tensor | None = None, drop_labels: Tensor | None = None
     ) -> tuple[Tensor, Conditioning]:
-        tokens = self.patch_embed(x) + self.pos_embed
+        tokens = with_prefix(self.patch_embed(x) + self.pos_embed, self.reg_token)
         time, label = self.t_embedder(x, t), self.y_embedder(x, y, drop_labels)
         if self.design.modulated:
-            return self.enter_stream(tokens), (None, time + label)
+            return self.enter_stream(tokens), self.block_inputs(x, None, time + label)
         context = torch.stack([time.type_as(label), label], dim=1)
         if self.design.conditioning == "in-context":
-            return self.enter_stream(torch.cat([context, tokens], dim=1)), ()
-        return self.enter_stream(tokens), (context,)
+            return self.enter_stream(torch.cat([context, tokens], dim=1)), self.block_inputs(x)
+        return self.enter_stream(tokens), self.block_inputs(x, context)
 
     def finish(self, x: Tensor, conditioning: Conditioning) -> Tensor:
         x = self.norm(x[:, self.num_prefix_tokens :])

@@ -19,6 +19,7 @@ from .layers.gates import gate_kind
 from .layers.inits import INITS, VALUE_PATH, WeightInfo, WeightRole
 from .layers.norms import Norm, kind_of
 from .layers.residual import Block, Branch
+from .layers.spectral import spectral_layers
 
 Layer = nn.Linear | nn.Conv2d
 Ends = Mapping[nn.Module, WeightRole]  # the roles of the layers that are not hidden
@@ -62,6 +63,8 @@ def growth_of(layer: Layer, design: Design, ends: Ends) -> Growth:
     ratios, role = design.ratios, ends.get(layer, "hidden")
     if not getattr(layer, "mixes_channels", True):
         return Growth(ratios.heads, ratios.heads)
+    if getattr(layer, "has_an_output_a_head", False):
+        return Growth(ratios.heads, ratios.width)
     has_fixed_inputs = role == "input" or _is_depthwise(layer) or getattr(layer, "has_fixed_inputs", False)
     return Growth(1.0 if role == "output" else ratios.width, 1.0 if has_fixed_inputs else ratios.width)
 
@@ -149,7 +152,7 @@ def apply_init(model: nn.Module, design: Design, ends: Ends, embeddings: Mapping
     for branch in model.modules():
         if isinstance(branch, Branch):
             _apply_to_branch(branch, design, block_of[branch].index, change)
-            seen |= {layer for _, layer in _layers(branch) if getattr(layer, "mixes_channels", True)}
+            seen |= {layer for _, layer in _layers(branch) if not getattr(layer, "is_side_layer", False)}
     for name, layer in _layers(model):
         own_index = block_of[layer].index if layer in block_of else min(index, design.depth)
         index = own_index + (layer in block_of)
@@ -163,6 +166,10 @@ def apply_init(model: nn.Module, design: Design, ends: Ends, embeddings: Mapping
     for name, embedding in embeddings.items():
         if embedding is not None:
             change(embedding, describe_weight(embedding, design, "embedding", name, 1), Growth(design.ratios.width))
+    if (for_attention := INITS[design.init].for_attention) is not None:
+        for_attention(model)
+    for layer in spectral_layers(model).values():
+        layer.start_from_weight()
 
 
 def _apply_to_branch(branch: Branch, design: Design, index: int, change: InitAtBaseScale) -> None:

@@ -11,7 +11,7 @@ from ..internals import AnyConv
 from .base import ZooModel
 from .base_size import Growth, Ratios
 from .layers.residual import Block
-from .structure import WEIGHT_ROLES, Role, structure_of
+from .structure import Role, structure_of
 
 Group = dict[str, Any]
 
@@ -124,7 +124,7 @@ def param_groups(
 ) -> list[Group]:
     """Returns parameter groups for a torch optimiser, with the learning rates and decays that a model's base asks for.
 
-    As in the trainer, only the weights of layers are decayed. Use a scheduler that multiplies each group's own
+    As in the trainer, biases, gains and embeddings are not decayed. Use a scheduler that multiplies each group's own
     learning rate, as `LambdaLR` and `CosineAnnealingLR` do.
 
     Args:
@@ -157,7 +157,7 @@ def _weights(model: nn.Module) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
     for part in dict.fromkeys([model, *(part for part in model.modules() if isinstance(part, ZooModel))]):
         structure = structure_of(part)
         parameters = dict(structure.model.named_parameters())  # torch.compile's wrapper answers for the model inside
-        weights = {parameters[name] for name, role in structure.roles.items() if role in WEIGHT_ROLES}
+        weights = {parameters[name] for name in structure.decayed}
         decayed = decayed.difference(parameters.values()) | weights
         matrices = {parameters[name] for name in structure.hidden_matrices}
         orthogonalized = orthogonalized.difference(parameters.values()) | matrices

@@ -14,6 +14,7 @@ from .layers.gates import GATES
 from .layers.inits import INITS
 from .layers.norms import NORMS
 from .layers.placements import PLACEMENTS
+from .layers.schemes import RESIDUALS
 
 CONDITIONINGS = ("adaln-zero", "adaln", "cross-attention", "in-context")
 SIZE_LISTS = ("depths", "dims", "kernel_sizes")
@@ -57,6 +58,14 @@ def _positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def _attention_gate(name: str, value: Any) -> str:
+    return "channel" if as_switch(value) else choose(name, value, ("none", "channel", "head"))
+
+
+def _soft_cap(name: str, value: Any) -> float:
+    return 0.0 if as_switch(value) is False else number(name, value, minimum=0)
+
+
 def _norm_arguments(name: str, value: Any) -> dict[str, Any]:
     """Returns them as they will be read back from a saved model, so that the two build the same."""
     if as_switch(value) is False:
@@ -95,6 +104,17 @@ _PARSERS: dict[str, Parser] = {
     "grn": switch,
     "conditioning": lambda name, value: choose(name, value, CONDITIONINGS),
     "zero_init": switch,
+    "residual": lambda name, value: "sum" if as_switch(value) is False else RESIDUALS.resolve(value),
+    "streams": _or_auto(count),
+    "residual_groups": _or_auto(count),
+    "attn_gate": _attention_gate,
+    "attn_soft_cap": _soft_cap,
+    "value_residual": switch,
+    "rope": switch,
+    "registers": _count_or_off,
+    "swiglu": switch,
+    "sigma_reparam": switch,
+    "patch_norm": _side_norm,
     **dict.fromkeys(BASE_OPTIONS, _or_auto(_count_or_off)),
 }
 OPTION_NAMES = tuple(_PARSERS)

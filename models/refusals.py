@@ -18,6 +18,8 @@ def check_design(design: Design) -> None:
     slots = [design.slots(role, index) for index in range(1, design.depth + 1) for role in design.roles]
     _check_norm_options(design, slots)
     _check_placement(design, slots)
+    _check_attention(design, slots)
+    _check_residual(design, slots)
     _check_initial_values(design, slots)
     if design.base_depth is not None:
         _check_depth_rule(design, slots, design.base_depth)
@@ -88,7 +90,49 @@ def _check_placement(design: Design, slots: list[Slots]) -> None:
         )
 
 
+def _check_attention(design: Design, slots: list[Slots]) -> None:
+    needs = {"placement": any(slot.qkv for slot in slots), "init": INITS[design.init].for_attention is not None}
+    for option, is_needed in needs.items():
+        if is_needed and "attention" not in design.roles:
+            raise RefusedCombinationError(
+                f"{option}={getattr(design, option)!r} is about attention, which a {design.family} lacks.", option
+            )
+    for kind in {design.norm_in(slot.qkv) for slot in slots}:
+        if not is_per_token(kind):
+            raise RefusedCombinationError(
+                f"placement={design.placement!r} must normalise each query, key and value alone, "
+                f"but {kind} pools over tokens.",
+                "placement",
+                "norm",
+            )
+    if design.value_residual and design.depth == 1:
+        raise RefusedCombinationError("value_residual has no effect: there is no second block.", "value_residual")
+
+
+def _check_residual(design: Design, slots: list[Slots]) -> None:
+    if design.residual == "sum":
+        return
+    others = {
+        "placement": any(slot.sum or slot.skip != 1 for slot in slots),
+        "stream_norm_every": design.stream_norm_every > 0,
+    }
+    for option, changes_stream in others.items():
+        if changes_stream:
+            raise RefusedCombinationError(
+                f"{option}={getattr(design, option)!r} norms or scales the stream itself, "
+                f"and residual={design.residual!r} has its own rule for the stream. Keep one.",
+                option,
+                "residual",
+            )
+
+
 def _check_initial_values(design: Design, slots: list[Slots]) -> None:
+    if design.sigma_reparam and zeroes(design.init, "hidden"):
+        raise RefusedCombinationError(
+            f"init={design.init!r} zeroes a matrix, which sigma_reparam would divide by its norm.",
+            "init",
+            "sigma_reparam",
+        )
     if design.gate == "none" and design.gate_init is not None:
         raise RefusedCombinationError(
             "gate_init has no effect with gate='none'. Choose a gate, or gate_init='auto'.", "gate_init", "gate"
@@ -141,6 +185,7 @@ def _check_depth_rule(design: Design, slots: list[Slots], base_depth: int) -> No
     placement = f"placement={design.placement!r}"
     reasons = {
         f"{placement} norms or scales the stream itself": any(slot.sum or slot.skip != 1 for slot in slots),
+        f"residual={design.residual!r} is no plain sum": design.residual != "sum",
         "stream_norm_every norms the stream itself": design.stream_norm_every > 0,
         f"{placement} changes with depth": slots != [slots_at(design.placement, site) for site in sites] * design.depth,
         f"init={design.init!r} changes with depth": INITS[design.init].scales_by_depth or depends_on_depth(design.init),

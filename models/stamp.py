@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .base_size import BASE_OPTIONS
-from .design import NORM_OPTIONS, Design
+from .design import LATER_OPTIONS, NORM_OPTIONS, Design
 
 STAMP_KEY = "_extra_state"
-_ABSENT_UNLESS_SET = ("norm_args", "stem_type", *BASE_OPTIONS)
+_ABSENT_UNLESS_SET = ("norm_args", "stem_type", *BASE_OPTIONS, *LATER_OPTIONS)
 _logger = logging.getLogger("normzoo")
 
 
@@ -73,6 +73,10 @@ def reconcile(
     fitting = {key for key in weights if key in own and _shape(weights[key]) == _shape(own[key])}
     unused = [key for key in weights if key not in fitting]
     unfilled = [key for key in own if key not in fitting]
+    if transfer and saved_stamp.get("sigma_reparam") != own_stamp.get("sigma_reparam"):
+        raise WeightsMismatchError(
+            "Weights cannot be transferred to or from sigma_reparam, under which a matrix has no size of its own."
+        )
     if transfer:
         _logger.warning(
             "Transferred %d of the model's %d tensors (%s).\n  Not carried over: %s\n  Left as initialised: %s",

@@ -6,11 +6,11 @@ import functools
 import re
 from typing import Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..internals import AnyConv
 from .design import Design
-from .discovery import find_gates, find_norms
+from .discovery import batch_norms, find_gates, find_norms
 
 Role = Literal["input", "hidden", "output", "gain", "bias", "embedding"]
 WEIGHT_ROLES = ("input", "hidden", "output")
@@ -65,6 +65,13 @@ class Structure:
         return {name: role(name, parameter) for name, parameter in model.named_parameters()}
 
     @functools.cached_property
+    def decayed(self) -> set[str]:
+        """The names of the parameters that weight decay applies to: the weights, and those of a norm that asks."""
+        norms = (norm for norm in find_norms(self.model) if getattr(norm.module, "is_decayed", False))
+        offsets = {name for norm in norms for name, _ in norm.module.named_parameters(norm.site)}
+        return offsets | {name for name, role in self.roles.items() if role in WEIGHT_ROLES}
+
+    @functools.cached_property
     def hidden_matrices(self) -> set[str]:
         """The names of the hidden weights that mix channels, as a depthwise kernel or talking heads do not."""
 
@@ -74,6 +81,11 @@ class Structure:
 
         hidden = (name for name, role in self.roles.items() if role == "hidden")
         return {name for name in hidden if mixes_channels(self.model.get_submodule(name.rpartition(".")[0]))}
+
+    def parameters_before_output(self) -> list[nn.Parameter]:
+        """Returns all but those of the layer that gives the output."""
+        outputs = {name.rpartition(".")[0] for name, role in self.roles.items() if role == "output"}
+        return [value for name, value in self.model.named_parameters() if name.rpartition(".")[0] not in outputs]
 
     def ends(self) -> tuple[list[str], list[str]]:
         """Returns the names of the modules that read the image, and of those that give the output."""
@@ -98,6 +110,15 @@ class Structure:
     def data_initialized_norms(self) -> list[nn.Module]:
         """The norms that take their initial values from the first training batch."""
         return [module for module in self.model.modules() if getattr(module, "initializes_from_data", False)]
+
+    @property
+    def running_statistics(self) -> list[Tensor]:
+        """The buffers that a forward pass in training mode changes."""
+        return [buffer for module in batch_norms(self.model) for buffer in module.buffers()]
+
+    def settle_average(self, averaged: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns a full moving average of its state, with whatever must not be averaged made to fit the weights."""
+        return averaged
 
     @property
     def stream_shape(self) -> tuple[int, int] | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
-from timm.layers import PatchEmbed, resample_abs_pos_embed, to_2tuple, trunc_normal_
+from timm.layers import resample_abs_pos_embed, to_2tuple, trunc_normal_
 from timm.models import vision_transformer
 from torch import Tensor, nn
 
@@ -17,7 +17,9 @@ from .design import Design
 from .initialization import Ends, Layer, apply_init, draw_weights, growth_of, truncated_normal
 from .layers.ends import UnitLength, create_classifier, scale_readout
 from .layers.residual import Block, Stack
-from .layers.stems import ConvStem
+from .layers.rope import rotary_table
+from .layers.stems import create_patch_embed
+from .layers.stream_ends import StreamEnds
 
 Size = int | Sequence[int]
 Indices = int | list[int] | None
@@ -33,11 +35,19 @@ def check_patches(img_size: Size, patch_size: Size) -> None:
         )
 
 
+def with_prefix(patches: Tensor, *prefix: Tensor | None) -> Tensor:
+    """Returns the patches after those of the other tokens that exist, which may be one set for the whole batch."""
+    present = [tokens.expand(patches.shape[0], -1, -1) for tokens in prefix if tokens is not None]
+    return torch.cat([*present, patches], dim=1) if present else patches
+
+
 class Transformer(ZooModel):
     first_conv = "patch_embed.proj"
     num_prefix_tokens = 0  # in the stream of `blocks`
     pos_embed: Tensor
+    reg_token: Tensor | None
     norm: nn.Module
+    stream_ends: StreamEnds
 
     def __init__(
         self,
@@ -58,7 +68,7 @@ class Transformer(ZooModel):
         self.num_heads = num_heads
         self.stem_type = choose("stem_type", stem_type, ("patch", "conv"))
         sizes = (to_2tuple(img_size), to_2tuple(patch_size), in_chans, embed_dim)
-        self.patch_embed: Any = ConvStem(*sizes, act_layer) if self.stem_type == "conv" else PatchEmbed(*sizes)
+        self.patch_embed: Any = create_patch_embed(design, self.stem_type, *sizes, act_layer)
         self.embed_norm = design.make_norm(design.embed_norm, embed_dim)
         self.fixnorm = UnitLength(design) if design.fixnorm else nn.Identity()
         self.blocks: Any = Stack(*blocks)
@@ -89,8 +99,20 @@ class Transformer(ZooModel):
         # The patch convolution's output is transposed, and every later sum would inherit its strides.
         return self.fixnorm(self.embed_norm(tokens.contiguous()))
 
+    def new_registers(self, count: int) -> nn.Parameter | None:
+        return nn.Parameter(torch.randn(1, count, self.embed_dim) * 1e-6) if count else None
+
+    def block_inputs(self, images: Tensor, *conditioning: Tensor | None) -> Conditioning:
+        """Returns a block's arguments after the stream: its context and condition, if any, and then its rotation."""
+        if not self.design.rope:
+            return conditioning
+        head_dim = self.embed_dim // self.num_heads
+        rotation = rotary_table(images, self.patch_embed.patch_size, self.num_prefix_tokens, head_dim)
+        return (*(*conditioning, None, None)[:2], rotation)
+
     def run_blocks(self, x: Tensor, conditioning: Conditioning) -> Tensor:
-        return self.finish(self.blocks(x, *conditioning), conditioning)
+        x = self.blocks(self.stream_ends.expand(x), *conditioning)
+        return self.finish(self.stream_ends.reduce(x), conditioning)
 
     def stream_shape(self) -> tuple[int, int]:
         return self.patch_embed.num_patches, self.embed_dim
@@ -123,7 +145,7 @@ class Transformer(ZooModel):
     def group_matcher(self, coarse: bool = False) -> dict[str, Any] | Callable[[str], float]:
         return {
             "stem": r"^(?:cls|reg)_token|^pos_embed|^patch_embed|^embed_norm|^[ty]_embedder",
-            "blocks": [(r"^blocks\.(\d+)", None), (r"^norm", (99999,))],
+            "blocks": [(r"^blocks\.(\d+)", None), (r"^norm|^stream_ends", (99999,))],
         }
 
     def set_input_size(self, img_size: Size | None = None, patch_size: Size | None = None) -> None:
@@ -154,10 +176,11 @@ class Transformer(ZooModel):
         taken, last = feature_take_indices(len(self.blocks), indices)
         grid = self.patch_embed.dynamic_feat_size(x.shape[-2:])
         x, block_inputs = self.embed(x, **conditioning)
-        maps, prefixes = [], []
+        streams, maps, prefixes = self.stream_ends.expand(x), [], []
         for index, block in enumerate(list(self.blocks)[: last + 1 if stop_early else None]):
-            x = self.run_block(block, x, *block_inputs)
+            streams = self.run_block(block, streams, *block_inputs)
             if index in taken:
+                x = self.stream_ends.reduce(streams)
                 tokens = self.norm(x) if norm else x
                 prefixes.append(tokens[:, : self.num_prefix_tokens])
                 patches = tokens[:, self.num_prefix_tokens :]
@@ -171,10 +194,12 @@ class Transformer(ZooModel):
             if with_prefixes:
                 result["image_intermediates_prefix"] = prefixes
             if not intermediates_only:
-                result["image_features"] = self.finish(x, block_inputs)
+                result["image_features"] = self.finish(self.stream_ends.reduce(streams), block_inputs)
             return result
         intermediates = list(zip(maps, prefixes, strict=True)) if with_prefixes else maps
-        return intermediates if intermediates_only else (self.finish(x, block_inputs), intermediates)
+        if intermediates_only:
+            return intermediates
+        return self.finish(self.stream_ends.reduce(streams), block_inputs), intermediates
 
     def prune_intermediate_layers(
         self, indices: Indices = 1, prune_norm: bool = False, prune_head: bool = True
@@ -195,7 +220,6 @@ class TransformerClassifier(Transformer):
     no_embed_class = False  # whether only the patches have positions
     num_reg_tokens = 0
     cls_token: Tensor | None
-    reg_token: Tensor | None
     fc_norm: nn.Module
 
     @property
@@ -209,9 +233,7 @@ class TransformerClassifier(Transformer):
         self.cls_token = None
         if cls_token_std is not None:
             self.cls_token = nn.Parameter(torch.randn(1, 1, self.embed_dim) * cls_token_std)
-        self.reg_token = None
-        if self.num_reg_tokens:
-            self.reg_token = nn.Parameter(torch.randn(1, self.num_reg_tokens, self.embed_dim) * 1e-6)
+        self.reg_token = self.new_registers(self.num_reg_tokens)
         self.pos_drop = nn.Dropout(pos_drop_rate)
         self.head_drop = nn.Dropout(drop_rate)
         ends: Ends = {self.patch_embed.proj: "input"}
@@ -224,6 +246,7 @@ class TransformerClassifier(Transformer):
         embeddings = {name: getattr(self, name) for name in ("pos_embed", "cls_token", "reg_token")}
         apply_init(self, self.design, ends, embeddings)
         self.reset_classifier(self.num_classes, global_pool)
+        self.stream_ends = StreamEnds(self.blocks)
 
     def no_weight_decay(self) -> set[str]:
         return {"pos_embed", "cls_token"} | ({"reg_token"} if self.num_reg_tokens else set())

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from timm.layers import calculate_drop_path_rates, resample_abs_pos_embed
 from torch import Tensor, nn
 
@@ -12,20 +11,19 @@ from ..errors import RefusedCombinationError
 from ..internals import is_hooked, update_model_args
 from ..names import choose
 from .catalog import register, small_image_cfg
-from .design import Family, resolve_design
+from .design import ATTENTION_DEFAULTS, CLASSIFIER_DEFAULTS, Family, resolve_design
 from .layers.attention import SelfAttention
 from .layers.gates import Scale, gate_kind
 from .layers.mlp import Mlp
 from .layers.norms import kind_of, treats_tokens_apart
 from .layers.residual import Block, BlockPlan
-from .transformer import Conditioning, Indices, Size, TransformerClassifier
+from .transformer import Conditioning, Indices, Size, TransformerClassifier, with_prefix
 
-ATTENTION_DEFAULTS = {"qk_norm": "none", "qkv_bias": True, "base_heads": 0}
 NORM_KEYS = ((r"\.norm1\.", ".attn_res.before."), (r"\.norm2\.", ".mlp_res.before."))
 
 
 class VisionTransformer(TransformerClassifier):
-    family = Family("ViT", ATTENTION_DEFAULTS | {"fixnorm": False}, has_quick_kernels=True)
+    family = Family("ViT", ATTENTION_DEFAULTS | CLASSIFIER_DEFAULTS, has_quick_kernels=True)
     pools = ("token", "avg", "avgmax", "max", "")
     twin_keys = (
         *NORM_KEYS,
@@ -71,8 +69,14 @@ class VisionTransformer(TransformerClassifier):
             design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, act_layer, blocks, stem_type
         )
         self.has_class_token = class_token
-        self.num_reg_tokens = reg_tokens
-        self.num_prefix_tokens = int(class_token) + reg_tokens
+        if reg_tokens and design.registers not in (0, reg_tokens):
+            raise RefusedCombinationError(
+                f"registers={design.registers} and timm's reg_tokens={reg_tokens} count the same tokens. Give one.",
+                "registers",
+                "reg_tokens",
+            )
+        self.num_reg_tokens = reg_tokens or design.registers
+        self.num_prefix_tokens = int(class_token) + self.num_reg_tokens
         self.no_embed_class = no_embed_class and self.num_prefix_tokens > 0
         self.dynamic_img_size = dynamic_img_size
         self.patch_embed.strict_img_size = not dynamic_img_size
@@ -102,7 +106,8 @@ class VisionTransformer(TransformerClassifier):
         """Lets the last block compute the class token alone, if neither the head, a hook nor an adapter can tell."""
         last = self.blocks[-1]
         affected = [self.blocks, *last.modules(), *self.norm.modules()]
-        last.first_token_only = self.global_pool == "token" and all(map(self._ignores_other_tokens, affected))
+        reads_one_token = self.global_pool == "token" and self.design.residual == "sum"
+        last.first_token_only = reads_one_token and all(map(self._ignores_other_tokens, affected))
         try:
             yield
         finally:
@@ -133,12 +138,10 @@ class VisionTransformer(TransformerClassifier):
             positions = resample_abs_pos_embed(positions, grid, self.patch_embed.grid_size, self.num_prefix_positions)
         tokens = self.patch_embed(x)
         tokens = self._with_prefix(tokens + positions) if self.no_embed_class else self._with_prefix(tokens) + positions
-        return self.enter_stream(self.pos_drop(tokens)), ()
+        return self.enter_stream(self.pos_drop(tokens)), self.block_inputs(x)
 
     def _with_prefix(self, patches: Tensor) -> Tensor:
-        learned = [tokens for tokens in (self.cls_token, self.reg_token) if tokens is not None]
-        prefix = [tokens.expand(patches.shape[0], -1, -1) for tokens in learned]
-        return torch.cat([*prefix, patches], dim=1) if prefix else patches
+        return with_prefix(patches, self.cls_token, self.reg_token)
 
     def get_intermediate_layers(
         self,
@@ -181,7 +184,7 @@ def _register_with_layerscale(name: str, size: str, gate_init: float, **defaults
     register(VisionTransformer, name, **defaults, gate="layerscale", gate_init=gate_init)
 
 
-for _size in ("small", "base", "large"):  # DINOv2's giant has a SwiGLU MLP, which the zoo lacks
+for _size in ("small", "base", "large"):
     _register_with_layerscale(f"vit_{_size}_patch14_dinov2", _size, 1e-5, patch_size=14)
     _register_with_layerscale(
         f"vit_{_size}_patch14_reg4_dinov2", _size, 1e-5, patch_size=14, reg_tokens=4, no_embed_class=True

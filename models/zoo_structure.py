@@ -12,6 +12,8 @@ from ..internals import is_hooked
 from .layers.gates import Scale, gate_kind
 from .layers.norms import kind_of, treats_images_apart
 from .layers.residual import Block, Branch, Residual
+from .layers.schemes import RESIDUALS
+from .layers.spectral import spectral_layers
 from .structure import Structure
 
 
@@ -32,12 +34,23 @@ class ZooStructure(Structure):
         return True
 
     @property
+    def running_statistics(self) -> list[Tensor]:
+        return super().running_statistics + [layer.u for layer in spectral_layers(self.model).values()]
+
+    def settle_average(self, averaged: dict[str, Tensor]) -> dict[str, Tensor]:
+        # An average of singular vectors is not the singular vector of the average.
+        layers = spectral_layers(self.model).items()
+        return averaged | {f"{name}.u": layer.settled_u(averaged[f"{name}.weight"]) for name, layer in layers}
+
+    @property
     def stream_shape(self) -> tuple[int, int] | None:
         def may_pool_images(module: nn.Module) -> bool:
             if kind_of(module):
                 return not treats_images_apart(module)
             return bool(gate_kind(module)) and not isinstance(module, Scale)
 
+        if self.design.sigma_reparam or self.design.residual in RESIDUALS.added():
+            return None  # each pass is a step of the power iteration, and a user's scheme may do anything
         return None if any(map(may_pool_images, self.model.modules())) else self.model.stream_shape()
 
     def shortcuts(self) -> contextlib.AbstractContextManager[None]:

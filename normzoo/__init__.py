@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import UserError
 from .models.catalog import MODELS as _MODELS
 from .models.description import describe
+from .models.layers.connections import Connection, ConnectionSite, register_residual
 from .models.layers.gates import GATES as _GATES
 from .models.layers.gates import register_gate
 from .models.layers.inits import WeightInfo, register_init
@@ -40,6 +41,8 @@ _LAZY = {
     "register_schedule": ".config.schedule",
 }
 __all__ = [
+    "Connection",
+    "ConnectionSite",
     "Diagnosis",
     "Inspection",
     "Monitor",
@@ -69,6 +72,7 @@ __all__ = [
     "register_norm",
     "register_placement",
     "register_probe",
+    "register_residual",
     "register_schedule",
     "report",
     "swap_norms",

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from ...names import Registry
+from .mimetic import initialize_mimetically
 
 WeightRole = Literal["input", "hidden", "output", "embedding"]
 VALUE_PATH = ("v", "out", "fc1", "fc2")  # the parts that set the size of a branch's output
@@ -20,7 +21,7 @@ class WeightInfo:
 
     Attributes:
         role: `input`, `hidden`, `output` or `embedding`.
-        part: In a branch, q, k, v, out, dw, fc1 or fc2. Elsewhere, the name of the layer or embedding.
+        part: In a branch, q, k, v, out, dw, fc1, fc_gate or fc2. Elsewhere, the name of the layer or embedding.
         fan_in: As torch counts it; for an embedding, the width.
         fan_out: Likewise.
         index: Of its block, from 1; outside the blocks, of the nearest one.
@@ -51,6 +52,7 @@ class Init:
     from_xavier: bool
     scales_by_depth: bool
     fixup_scalars: bool
+    for_attention: Callable[[Any], None] | None = None  # then given the model, for what one weight cannot decide
 
     @torch.no_grad()
     def apply(self, weight: Tensor, info: WeightInfo) -> None:
@@ -125,6 +127,11 @@ def t_fixup(weight: Tensor, info: WeightInfo) -> None:
         weight.normal_(std=embedding_scale * info.fan_in**-0.5)
 
 
+def mimetic(weight: Tensor, info: WeightInfo) -> None:
+    """The family's own, but q · k near the identity, v · out near its negative, and sinusoidal positions."""
+
+
+INITS.add("mimetic", Init(mimetic, False, False, False, for_attention=initialize_mimetically))
 INITS.seal()
 
 

@@ -122,6 +122,24 @@ class RMSNorm(Norm):
         return F.rms_norm(x, (self.dim,), None, self.eps)
 
 
+@register_norm("rmsnorm-zero-centered")
+class ZeroCenteredRMSNorm(RMSNorm):
+    """(1 + w) x / √(mean(x²) + ε), per token, where w starts at 0 and weight decay draws it back there."""
+
+    has_gain = False
+    probe_names: ClassVar[dict[str, str]] = {"offset": "norm_offset"}
+    is_decayed = True
+
+    def __init__(self, dim: int, eps: float | None = None, affine: bool = True) -> None:
+        super().__init__(dim, eps, affine)
+        # A row and not a vector, which timm's optimisers would never decay.
+        self.offset = nn.Parameter(torch.zeros(1, dim)) if affine else None
+
+    def normalize(self, x: Tensor) -> Tensor:
+        y = super().normalize(x)
+        return y if self.offset is None else y * (1 + upcast(self.offset[0]))
+
+
 @register_norm("scalenorm")
 class ScaleNorm(Norm):
     """g x / max(‖x‖, ε), with one scalar g that starts at √d."""

@@ -8,7 +8,7 @@ from typing import SupportsFloat
 from ...names import Registry
 from .norms import NORMS
 
-NORM_SLOTS = ("before", "inner", "after", "sum")
+NORM_SLOTS = ("before", "inner", "after", "sum", "qkv")
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,13 @@ class Site:
 class Slots:
     """out = sum(skip · x + gate · after(F(input_scale · before(x)))), with `inner` inside F.
 
-    Each of the four slots is empty, holds the model's norm (True), or holds the norm that it names.
+    Each slot is empty, holds the model's norm (True), or holds the norm that it names.
 
     Args:
         init_scale: Multiplies the initial v, out, fc1 and fc2 weights.
         head_gain: Whether each attention head has a learned scalar.
         parallel: Whether attention and MLP read one `before` and join one sum.
+        qkv: A fifth slot, in attention: on each head's queries, keys and values.
     """
 
     before: bool | str = False
@@ -49,6 +50,7 @@ class Slots:
     init_scale: float = 1.0
     head_gain: bool = False
     parallel: bool = False
+    qkv: bool | str = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -160,6 +162,26 @@ def ln_scaling(site: Site) -> Slots:
 def parallel(site: Site) -> Slots:
     """x + Attention(N(x)) + MLP(N(x)), with one N"""
     return Slots(before=True, parallel=True)
+
+
+@register_placement("keel")
+def keel(site: Site) -> Slots:
+    """N(B x + F(N(x))), after two sublayers that do not scale the stream"""
+    is_first = site.index == 1 and site.role != "mlp"
+    is_second = site.index == 2 if site.role == "conv" else site.index == 1
+    return Slots(before=True, sum=not is_first, skip=1 if is_first or is_second else site.branches)
+
+
+@register_placement("hybrid")
+def hybrid(site: Site) -> Slots:
+    """y = N(x + Attention(x)) with norms on q, k and v; then y + MLP(y)"""
+    return Slots() if site.role == "mlp" else Slots(sum=True, qkv=True)
+
+
+@register_placement("hybrid-star")
+def hybrid_star(site: Site) -> Slots:
+    """hybrid, but the first block is pre, with the norms on q, k and v"""
+    return Slots(before=True, qkv=site.role != "mlp") if site.index == 1 else hybrid(site)
 
 
 PLACEMENTS.seal()

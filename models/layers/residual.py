@@ -2,11 +2,15 @@
 
 h   = modulate(before([x; context]))
 out = sum(skip · x + Σ drop_path(gate · after(F(h))))
+
+A residual scheme other than the sum takes the place of `sum(skip · x + ...)`: see connections.py.
 """
 
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from timm.layers import DropPath
@@ -15,8 +19,10 @@ from torch import Tensor, nn
 
 from ..design import Design
 from .conditioning import Modulation, modulate
+from .connections import Carried, Connection, Streams
 from .gates import GATES, create_gate
 from .placements import Slots
+from .spectral import SpectralLinear, checkpoint_contexts
 
 
 @dataclass(frozen=True)
@@ -40,8 +46,19 @@ class BlockPlan:
             return nn.Identity()
         return create_gate(kind, self.dim, init)
 
+    def linear(self, inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+        return (SpectralLinear if self.design.sigma_reparam else nn.Linear)(inputs, outputs, bias)
+
     def fixup_bias(self) -> nn.Module:
         return ScalarBias() if self.design.fixup_scalars else nn.Identity()
+
+
+@dataclass
+class Shared:
+    """What all blocks' self-attention shares in one pass."""
+
+    rotation: Tensor | None
+    first_values: Tensor | None
 
 
 class ScalarBias(nn.Module):
@@ -59,6 +76,7 @@ class Branch(nn.Module):
 
     role: ClassVar[str]
     reads_context: ClassVar[bool] = False
+    reads_shared: bool = False
     sequential: bool = False  # stays out of a parallel sum
 
     def __init__(self, plan: BlockPlan, inner_dim: int) -> None:
@@ -74,7 +92,7 @@ class Branch(nn.Module):
         self.drop_path = DropPath(plan.drop_path)
 
     def layers(self) -> list[dict[str, Tensor]]:
-        """Returns the weights by role (`q`, `k`, `v`, `out`, `dw`, `fc1`, `fc2`): a dict for each layer in series."""
+        """Returns the weights by role (see `WeightInfo.part`): a dict for each layer in series."""
         raise NotImplementedError
 
 
@@ -93,37 +111,49 @@ class Residual(nn.Module):
             single_token=plan.single_token and not self.reads_context,
         )
         self.sum = plan.norm(slots.sum)
+        self.connection: Connection | None = None  # for the plain sum; `StreamEnds` sets any other
+        self.opens_stack = False
         # adaLN's vectors: a shift and a scale, then adaLN-Zero's gate for each branch.
         gates = len(branches) if design.conditioning == "adaln-zero" else 0
         self.num_modulations = 2 + gates if design.modulated else 0
 
     def forward(
         self,
-        x: Tensor,
+        x: Streams,
         branches: Sequence[Branch],
         block_gate: nn.Module,
         context: Tensor | None = None,
         modulations: Sequence[Tensor] = (),
         first_token_only: bool = False,
-    ) -> Tensor:
-        h = self.before(x if context is None else torch.cat([x, context], dim=1))
-        if self.input_scale is not None:
-            h = h * self.input_scale
-        if modulations:
-            h = modulate(h, shift=modulations[0], scale=modulations[1])
-        if first_token_only:
-            x = x[:, :1]
-        own = h[:, : x.shape[1]] if context is not None or first_token_only else h
+        shared: Shared | None = None,
+    ) -> Streams:
+        def updates(x: Tensor) -> list[Tensor]:
+            h = self.before(x if context is None else torch.cat([x, context], dim=1))
+            if self.input_scale is not None:
+                h = h * self.input_scale
+            if modulations:
+                h = modulate(h, shift=modulations[0], scale=modulations[1])
+            own = h[:, :1] if first_token_only else h if context is None else h[:, : x.shape[1]]
 
-        out = x if self.skip == 1 else x * self.skip
-        for position, branch in enumerate(branches):
-            reads_all = branch.reads_context or (first_token_only and branch.role == "attention")
-            update = branch(own, h) if reads_all else branch(own)
-            update = block_gate(branch.gate(branch.fixup_gain(branch.after(update))))
-            if len(modulations) > 2:
-                update = update * modulations[2 + position]
-            out = out + branch.drop_path(update if self.branch_scale == 1 else update * self.branch_scale)
-        return self.sum(out)
+            results = []
+            for position, branch in enumerate(branches):
+                reads_all = branch.reads_context or (first_token_only and branch.role == "attention")
+                inputs = (own, h) if reads_all else (own,)
+                update = branch(*inputs, shared=shared) if branch.reads_shared else branch(*inputs)
+                update = block_gate(branch.gate(branch.fixup_gain(branch.after(update))))
+                if len(modulations) > 2:
+                    update = update * modulations[2 + position]
+                results.append(branch.drop_path(update if self.branch_scale == 1 else update * self.branch_scale))
+            return results
+
+        if self.connection is not None:
+            return self.connection(x, lambda read: functools.reduce(operator.add, updates(read)))
+        kept = x[:, :1] if first_token_only else x
+        return self.sum(functools.reduce(operator.add, updates(x), kept if self.skip == 1 else kept * self.skip))
+
+    def stream_of(self, streams: Streams) -> Tensor:
+        """Returns its input or output as one tensor."""
+        return streams if self.connection is None else self.connection.reduce(streams)
 
 
 class Block(nn.Module):
@@ -132,7 +162,8 @@ class Block(nn.Module):
     def __init__(self, plan: BlockPlan, **branches: Branch) -> None:
         super().__init__()
         design = plan.design
-        self.index = plan.index
+        self.plan, self.index = plan, plan.index
+        self.carries_more = design.carries_more
         self.first_token_only = False  # see VisionTransformer.skipping_unread_tokens
         self.sublayers = _group_into_sublayers(branches)
         for names in self.sublayers:
@@ -145,15 +176,30 @@ class Block(nn.Module):
         every = design.stream_norm_every
         self.stream_norm = plan.norm(every > 0 and plan.index % every == 0 and plan.index <= design.depth)
 
+    def units(self) -> list[Residual]:
+        return [getattr(self, f"{names[0]}_res") for names in self.sublayers]
+
+    def stream_of(self, x: Tensor | Carried) -> Tensor:
+        """Returns its input or output as one tensor."""
+        return self.units()[0].stream_of(x.streams) if isinstance(x, Carried) else x
+
     def adaln_gate_positions(self) -> list[int]:
         """Returns which of the modulation's vectors are gates."""
-        counts = [getattr(self, f"{names[0]}_res").num_modulations for names in self.sublayers]
+        counts = [unit.num_modulations for unit in self.units()]
         return [sum(counts[:index]) + offset for index, count in enumerate(counts) for offset in range(2, count)]
 
-    def forward(self, x: Tensor, context: Tensor | None = None, condition: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Any, context: Tensor | None = None, condition: Tensor | None = None, rotation: Tensor | None = None
+    ) -> Any:
+        if self.carries_more and not isinstance(x, Carried):
+            raise TypeError(
+                "These blocks hand on more than one tensor. Call `stream_ends.expand` before the first and "
+                "`stream_ends.reduce` after the last, or use `forward_intermediates`."
+            )
+        x, first_values = x if self.carries_more else (x, None)
+        shared = Shared(rotation, first_values)
         modulations = self.modulation(condition) if self.modulation is not None else []
-        for names in self.sublayers:
-            residual = getattr(self, f"{names[0]}_res")
+        for names, residual in zip(self.sublayers, self.units(), strict=True):
             x = residual(
                 x,
                 [getattr(self, name) for name in names],
@@ -161,9 +207,11 @@ class Block(nn.Module):
                 context if residual.reads_context else None,
                 modulations[: residual.num_modulations],
                 self.first_token_only,
+                shared,
             )
             modulations = modulations[residual.num_modulations :]
-        return self.stream_norm(x)
+        x = self.stream_norm(x)
+        return Carried(x, shared.first_values) if self.carries_more else x
 
 
 class Stack(nn.Sequential):
@@ -171,10 +219,21 @@ class Stack(nn.Sequential):
 
     grad_checkpointing = False
 
-    def forward(self, input: Tensor, *conditioning: Tensor | None) -> Tensor:
+    def forward(self, input: Any, *conditioning: Tensor | None) -> Any:
         for block in self:
-            input = checkpoint(block, input, *conditioning) if self.grad_checkpointing else block(input, *conditioning)
+            input = (checkpointed if self.grad_checkpointing else _called)(block, input, *conditioning)
         return input
+
+
+def _called(block: nn.Module, *inputs: Any) -> Any:
+    return block(*inputs)
+
+
+def checkpointed(block: nn.Module, *inputs: Any) -> Any:
+    if not isinstance(block, Block) or not (block.carries_more or block.plan.design.sigma_reparam):
+        return checkpoint(block, *inputs)
+    # The reentrant form sees no tensor inside a tuple, and takes no contexts.
+    return checkpoint(block, *inputs, use_reentrant=False, context_fn=functools.partial(checkpoint_contexts, block))
 
 
 def _group_into_sublayers(branches: Mapping[str, Branch]) -> list[tuple[str, ...]]:

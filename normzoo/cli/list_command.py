@@ -15,6 +15,7 @@ from ..models.layers.gates import GATES
 from ..models.layers.inits import INITS
 from ..models.layers.norms import NORMS
 from ..models.layers.placements import PLACEMENTS
+from ..models.layers.schemes import RESIDUALS
 from ..names import Registry, choose
 from ..stability.probes import PROBES
 
@@ -41,6 +42,7 @@ _TOPICS: dict[str, Callable[[], dict[str, str]]] = {
     "models": _models,
     "norms": _entries(NORMS),
     "placements": _entries(PLACEMENTS),
+    "residuals": _entries(RESIDUALS),
     "gates": _entries(GATES),
     "inits": _entries(INITS),
     "probes": lambda: {name: PROBES[name].title for name in PROBES.names()},

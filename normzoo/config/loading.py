@@ -22,6 +22,7 @@ RECIPES = Path(__file__).parent.parent / "configs"
 PRESETS = RECIPES / "presets"
 SWEEPS = RECIPES / "sweeps"
 MAPPING = "the mapping"  # stands where a file's name would
+_AUTO_AT_NULL = ("gate_init", "init_std", "norm_eps", "norm_groups", "after_norm_init", "streams", "residual_groups")
 MAX_EXTENDS = 32
 _SUFFIXES = (".yaml", ".yml")
 
@@ -233,9 +234,7 @@ def _model_arguments(texts: Layer, origins: Origins) -> dict[str, Any]:
             value = guess_type(text)
         elif is_null(text):
             # timm would drop a None, and `norm: None` would build the default norm.
-            value = (
-                "auto" if name in ("gate_init", "init_std", "norm_eps", "norm_groups", "after_norm_init") else "none"
-            )
+            value = "auto" if name in _AUTO_AT_NULL else "none"
         else:
             value = {"true": True, "false": False}.get(str(text), as_number(text))  # other words wait for the option
         if value is not None:

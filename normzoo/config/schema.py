@@ -160,6 +160,10 @@ class OptimConfig(Section):
     """Each block's learning rate is this factor times the next block's."""
     clip_grad: Annotated[NonNegative | None, OFF] = None
     """Clip the global gradient norm to this; 0 is off."""
+    agc: Annotated[NonNegative | None, OFF] = None
+    """Adaptive gradient clipping: cap each row's gradient at this share of its weights' norm (try 0.01); 0 is off."""
+    skip_spikes: Annotated[NonNegative | None, OFF] = None
+    """Skip an update whose loss or gradient norm is this many deviations above the recent mean (try 6); 0 is off."""
     betas: Annotated[Annotated[list[Decay], LISTED] | None, AUTO] = None
     """Auto: the optimiser's own."""
     eps: Annotated[NonNegative | None, AUTO] = None

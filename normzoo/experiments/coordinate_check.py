@@ -1,6 +1,7 @@
 """μP's coordinate check: do a few updates change each activation by as much at every width?"""
 
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from ..data.images import DecodedImages, Split
 from ..errors import UserError
 from ..models.layers.norms import kind_of
 from ..models.layers.residual import Block, Branch
-from ..stability.activations import undisturbed
+from ..stability.activations import stream_of, undisturbed
 from ..stability.probes import magnitude
 from ..tasks.base import Examples
 from ..terminal import with_progress
@@ -101,9 +102,13 @@ def _sites(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 @torch.no_grad()
 def _activations(state: TrainState, examples: Examples) -> list[tuple[str, Tensor]]:
     seen: list[tuple[str, Tensor]] = []
+
+    def record(site: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        seen.append((site, stream_of(module, output)))
+
     with undisturbed(state.model), contextlib.ExitStack() as hooks:
         for site, module in _sites(state.model):
-            hooks.enter_context(module.register_forward_hook(lambda _, __, out, site=site: seen.append((site, out))))
+            hooks.enter_context(module.register_forward_hook(functools.partial(record, site)))
         state.task.loss(state.model, examples)
     return seen
 

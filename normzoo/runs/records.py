@@ -151,6 +151,7 @@ class Checkpoint:
     metric_lines: int
     last_good_step: int | None
     optimizer_groups: list[list[str]] | None = None  # absent in release 0.1.0
+    spike_guard: dict[str, Any] | None = None
 
 
 def objective(status: str, metrics: Mapping[str, Any]) -> float | None:

@@ -16,7 +16,7 @@ from .folder import RunFolder, may_change_on_resume
 from .records import FORMAT_VERSION
 
 AXES = ("seed", "optim.lr", *WARMUP_KEYS)  # trials that differ in these alone form an arm
-_OFF_AT_ZERO = {*WARMUP_KEYS, "optim.clip_grad", "train.ema"}
+_OFF_AT_ZERO = {*WARMUP_KEYS, "optim.clip_grad", "optim.agc", "optim.skip_spikes", "train.ema"}
 _OFF_AT_ZERO |= {f"augment.{name}" for name in ("randaugment", "erasing", "mixup", "cutmix")}
 
 

@@ -58,6 +58,11 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
                 module.reshard()
 
 
+def stream_of(block: nn.Module, x: Any) -> Any:
+    """Returns a block's input or output, with a zoo block's several streams as one tensor."""
+    return block.stream_of(x) if isinstance(block, Block) else x
+
+
 def token_similarity(tokens: Tensor) -> float:
     """Returns the mean cosine between two different tokens of an image, for (B, N, C). It is 1 at rank collapse."""
     directions = F.normalize(upcast(tokens), dim=-1)
@@ -77,6 +82,7 @@ class _Recorder(TorchFunctionMode):
         self.block_input: Tensor | None = None
         self.stream: Tensor | None = None  # what the running branch will be added to
         self.saturations: list[float] = []
+        self.mixed: Tensor | None = None  # the product of the stack's mixing matrices so far
 
     def attach(self, label: str, block: nn.Module, hooks: contextlib.ExitStack) -> None:
         def after(module: nn.Module, record: Callable[[Any, Any], None]) -> None:
@@ -85,15 +91,17 @@ class _Recorder(TorchFunctionMode):
 
         def enter(_: nn.Module, inputs: Any, keywords: Any) -> None:
             if not self.is_paused:
-                self.enter(label, block, [*inputs, *keywords.values()])
+                self.enter(label, block, [stream_of(block, x) for x in (*inputs, *keywords.values())])
 
         hooks.enter_context(block.register_forward_pre_hook(enter, with_kwargs=True))
-        after(block, lambda inputs, output: self.leave(block, output))
+        after(block, lambda inputs, output: self.leave(block, stream_of(block, output)))
         for name, (module, extends_stream) in _branch_ends(block).items():
             after(module, lambda _, update, n=name, e=extends_stream: self.branch(n, update, e))  # type: ignore[misc]
         for module in block.modules():
             if isinstance(module, Residual):
                 hooks.enter_context(module.register_forward_pre_hook(self.set_stream))
+                if (mixing := getattr(module.connection, "mixing", None)) is not None:
+                    after(mixing, lambda _, mix, unit=module: self.mixing(mix, unit.opens_stack))  # type: ignore[misc]
             elif isinstance(module, DynamicTanh):
                 after(module, lambda inputs, _, norm=module: self.saturation(norm, inputs[0]))  # type: ignore[misc]
         if isinstance(block, Block) and block.modulation is not None and block.adaln_gate_positions():
@@ -104,7 +112,7 @@ class _Recorder(TorchFunctionMode):
             self.readings[probe][self.label] = value
 
     def set_stream(self, residual: Residual, inputs: Sequence[Any]) -> None:
-        self.stream = upcast(inputs[0]) * residual.skip
+        self.stream = upcast(residual.stream_of(inputs[0])) * residual.skip
 
     def record_block(self, block: nn.Module, input: Tensor, output: Tensor) -> None:
         """Calls the registered probes."""
@@ -144,6 +152,13 @@ class _Recorder(TorchFunctionMode):
         self.record(f"branch_ratio_{name}", ratio(magnitude(update), magnitude(self.stream)))
         if extends_stream:
             self.stream = upcast(self.stream) + update.reshape(self.stream.shape)
+
+    def mixing(self, mix: Tensor, opens_stack: bool) -> None:
+        """Records the most by which the mixing so far can amplify a stream, and a gradient; the mean over tokens."""
+        with torch.autocast(mix.device.type, enabled=False):
+            self.mixed = upcast(mix) if opens_stack or self.mixed is None else self.mixed @ upcast(mix)
+        for probe, summed in (("mixing_gain", -2), ("mixing_gain_backward", -1)):
+            self.record(probe, self.mixed.sum(dim=summed).abs().amax(dim=-1).mean().item())
 
     def saturation(self, norm: DynamicTanh, x: Tensor) -> None:
         self.saturations.append((norm.normalize(upcast(x)).abs() > SATURATED).float().mean().item())

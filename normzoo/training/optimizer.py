@@ -19,8 +19,8 @@ from torch.optim import Optimizer
 
 from ..config.schema import OptimConfig
 from ..errors import OptionError, RefusedCombinationError
-from ..models.mup import Factors, split_by_factors
-from ..models.structure import WEIGHT_ROLES, structure_of
+from ..models.mup import Factors, scaled_parameters, split_by_factors
+from ..models.structure import structure_of
 from ..names import suggest
 
 
@@ -55,9 +55,15 @@ def create_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
     """Decays the weights, and leaves all but the hidden matrices to Muon's fallback. Refuses an ignored option."""
     structure = structure_of(model)
     shaped = [name for name, parameter in model.named_parameters() if parameter.ndim > 1]
-    not_decayed = [name for name in shaped if structure.roles[name] not in WEIGHT_ROLES]
+    not_decayed = [name for name in shaped if name not in structure.decayed]
     groups = parameter_groups(model, config, not_decayed, set(shaped) - structure.hidden_matrices)
     arguments = _arguments(config)
+    if config.agc and scaled_parameters(model):
+        raise RefusedCombinationError(
+            "agc has no rule for a proxy or a base of another size: a gradient's size against its weight's changes "
+            "with the width",
+            "agc",
+        )
     parameter = next(model.parameters())
     if config.name in ("adam", "adamw") and parameter.device.type in ("cpu", "cuda"):
         arguments["fused"] = True

@@ -96,6 +96,8 @@ class RunRecorder(Observer):
             metrics["objective"] = objective(failure.status if failure else "completed", self._latest()) or 0.0
         if stats.step == 1 or stats.step % self.config.log.every == 0 or probes or scores or failure:
             counts = self.detector.history.metrics() if stats.is_finite else {}
+            if self.state.spike_guard is not None:
+                counts["train/skipped_spikes"] = self.state.spike_guard.skipped
             self._log(metrics | counts | scores | probes, with_samples=bool(scores) and not failure)
 
     def _log(self, metrics: Metrics, with_samples: bool) -> None:

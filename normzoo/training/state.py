@@ -1,6 +1,7 @@
 """Everything that an update reads or changes: setting it up, saving it and loading it."""
 
 import copy
+import dataclasses
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from .optimizer import create_optimizer, group_names, regroup
 from .ranks import Ranks
 from .released_groups import released_group_names
 from .resolve import Plan
+from .spike_guard import SpikeGuard
 
 # A run shows its speed before it pauses to compile. Fixed by step, so that a resumed run does the same.
 EAGER_STEPS = 3
@@ -64,7 +66,8 @@ class TrainState:
             accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         self.gradient_norm = GradientNorm(self.model)
         self.last_inputs: list[tuple[Tensor, ...]] = []  # the model's arguments in each microbatch of the last step
-        self.running_statistics = [buffer for module in batch_norms(self.model) for buffer in module.buffers()]
+        self.running_statistics = self.structure.running_statistics
+        self.spike_guard = SpikeGuard(config.optim.skip_spikes) if config.optim.skip_spikes else None
         self.ema = Ema(self.model, config.train.ema) if config.train.ema else None
 
     def first_examples(self) -> dict[str, Tensor]:
@@ -99,8 +102,10 @@ class TrainState:
 
     def weights(self, averaged: bool = False) -> dict[str, Tensor]:
         """Returns the full, unsharded weights. Every rank must call it."""
-        state = self.ema.state if averaged and self.ema is not None else self.model.state_dict()
-        return sharding.gathered(state) if self.is_sharded else state
+        ema = self.ema if averaged else None
+        state = self.model.state_dict() if ema is None else ema.state
+        state = sharding.gathered(state) if self.is_sharded else state
+        return state if ema is None else self.structure.settle_average(state)
 
     def checkpoint_fields(self) -> dict[str, Any]:
         """Returns its part of a `Checkpoint`, unsharded. Every rank must call it."""
@@ -113,6 +118,7 @@ class TrainState:
             "optimizer_groups": group_names(self.optimizer, self.model),
             "scaler": scaler.state_dict() if scaler is not None else None,
             "config": self.config.flat(),
+            "spike_guard": self.spike_guard and dataclasses.asdict(self.spike_guard),
         }
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -123,6 +129,8 @@ class TrainState:
         sharding.load_optimizer_state(self.optimizer, checkpoint.optimizer)
         if self.ema is not None and checkpoint.model_ema is not None:
             self.ema.load(checkpoint.model_ema)
+        if self.spike_guard is not None and checkpoint.spike_guard is not None:
+            self.spike_guard = SpikeGuard(**checkpoint.spike_guard | {"deviations": self.spike_guard.deviations})
         if self.accelerator.scaler is not None:
             self.accelerator.scaler.load_state_dict(checkpoint.scaler)
 

@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 import torch
+from timm.utils import adaptive_clip_grad
 from torch import Tensor, nn
 
 from ..internals import full_tensor, scratch_buffers
@@ -60,15 +61,22 @@ def train_step(state: TrainState, examples: Examples, lr: float) -> StepStats:
 
     # fp16's loss scaler overflows on purpose now and then, and skips that step. At a scale of 1 it is not to blame.
     is_usable = math.isfinite(grad_norm) or (accelerator.scaler is not None and accelerator.scaler.get_scale() > 1)
-    if not (math.isfinite(mean_loss) and is_usable):
+    is_finite = math.isfinite(mean_loss) and is_usable
+    if not is_finite or (state.spike_guard is not None and state.spike_guard.skips(mean_loss, grad_norm)):
         for buffer, before in zip(state.running_statistics, statistics_before, strict=True):
             buffer.copy_(before)
-        return StepStats(step, lr, mean_loss, prior_loss, grad_norm, is_finite=False, was_clipped=False)
+        if is_finite:  # the run goes on with the next batch
+            state.step = step
+            if accelerator.scaler is not None:
+                accelerator.scaler.update()
+        return StepStats(step, lr, mean_loss, prior_loss, grad_norm, is_finite, was_clipped=False)
 
     max_norm = config.optim.clip_grad or math.inf
     was_clipped = max_norm < grad_norm < math.inf
     if was_clipped:
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    if config.optim.agc:  # not on the classifier, as in NFNet
+        adaptive_clip_grad(state.structure.parameters_before_output(), config.optim.agc)
     set_learning_rate(state.optimizer, lr)
     is_cpu_fp32 = (accelerator.device.type, config.train.precision) == ("cpu", "fp32")
     with orthogonalizing_in_fp32() if is_cpu_fp32 else contextlib.nullcontext():

@@ -1,0 +1,2 @@
+# Hyper-connections with doubly stochastic mixing (Xie et al., 2025).
+model: {residual: mhc}

@@ -1,0 +1,134 @@
+"""The seam for residual schemes: how a branch reads the stream, and how its output is written back."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor, nn
+
+from ...names import Registry
+
+Streams = Any  # a scheme's own: a tensor, or a tuple of them
+Function = Callable[[Tensor], Tensor]
+ROUTING_EPS = 1e-6  # of the RMSNorm through which a built-in scheme looks at its streams
+ARGUMENTS = {"streams": "streams", "residual_groups": "groups"}  # the option that sets each of a scheme's arguments
+
+
+class Carried(NamedTuple):
+    """What goes from block to block where one tensor is not enough."""
+
+    streams: Streams
+    first_values: Tensor | None
+
+
+@dataclass(frozen=True)
+class ConnectionSite:
+    """Where a connection sits. A stack is a transformer's blocks, CaiT's class-attention blocks or a ConvNeXt stage.
+
+    Attributes:
+        dim: The width.
+        index: Of its block in the model, from 1.
+        position: Of its sublayer in the stack, from 0.
+        count: The number of sublayers in the stack.
+        make_norm: Returns a new norm of the model's kind, at this width.
+    """
+
+    dim: int
+    index: int
+    position: int
+    count: int
+    make_norm: Callable[[], nn.Module]
+
+
+class Connection(nn.Module):
+    """x + F(x)
+
+    The base of a residual scheme. Each sublayer has one of its own.
+
+    Args:
+        site: Where it sits.
+    """
+
+    def __init__(self, site: ConnectionSite) -> None:
+        super().__init__()
+
+    def expand(self, x: Tensor) -> Streams:
+        """Returns the streams that enter a stack. It runs outside the blocks, so it may use no parameter.
+
+        Args:
+            x: The stack's input, with the channels last.
+        """
+        return x
+
+    def forward(self, streams: Streams, branch: Function) -> Streams:
+        """Returns the streams after this sublayer.
+
+        Args:
+            streams: Those before it.
+            branch: The branch with its norms, gate and drop path, from and to a tensor shaped as the stack's input.
+        """
+        return streams + branch(streams)
+
+    def reduce(self, streams: Streams) -> Tensor:
+        """Returns one tensor for the probes and, without `final_read`, for the stack's output. It may use no parameter.
+
+        Args:
+            streams: Those after any sublayer.
+        """
+        return streams
+
+    def final_read(self, site: ConnectionSite) -> nn.Module | None:
+        """Returns a new module that turns the streams into the stack's output, if that takes parameters.
+
+        Args:
+            site: That of the stack's last sublayer.
+        """
+        return None
+
+
+Scheme = TypeVar("Scheme", bound=type[Connection])
+RESIDUALS: Registry[type[Connection]] = Registry("residual")
+
+
+def register_residual(name: str) -> Callable[[Scheme], Scheme]:
+    """Registers a subclass of `Connection`, which is built as `Scheme(site)` for each sublayer.
+
+    If it takes the argument `streams` or `groups`, the option `streams` or `residual_groups` sets that.
+
+    Args:
+        name: What the option `residual` calls it.
+    """
+    RESIDUALS.check_name(name)
+
+    def register(scheme: Scheme) -> Scheme:
+        if not (isinstance(scheme, type) and issubclass(scheme, Connection)):
+            raise ValueError(f"The residual {name!r} must be a subclass of normzoo.Connection.")
+        RESIDUALS.add(name, scheme)
+        return scheme
+
+    return register
+
+
+register_residual("sum")(Connection)
+
+
+def scheme_defaults(name: str) -> dict[str, Any]:
+    """Returns the options that a scheme takes, with its own values for them; None where it has none."""
+    parameters = inspect.signature(RESIDUALS[name]).parameters
+    defaults = {
+        option: parameters[argument].default for option, argument in ARGUMENTS.items() if argument in parameters
+    }
+    return {option: value if isinstance(value, int) else None for option, value in defaults.items()}
+
+
+class Scorer(nn.Linear):
+    """A few numbers for each token, which start at 0."""
+
+    mixes_channels = False  # so Muon leaves it to its fallback, as it does a classifier
+
+    def __init__(self, dim: int, scores: int) -> None:
+        super().__init__(dim, scores, bias=False)
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
