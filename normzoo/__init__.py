@@ -14,6 +14,7 @@ from .models.layers.norms import NORMS as _NORMS
 from .models.layers.norms import create_norm, register_norm
 from .models.layers.placements import PLACEMENTS as _PLACEMENTS
 from .models.layers.placements import Site, Slots, register_placement
+from .models.layers.schemes import RESIDUALS as _RESIDUALS
 from .models.mup import param_groups
 from .models.stamp import WeightsMismatchError
 from .models.swap import swap_norms
@@ -64,6 +65,7 @@ __all__ = [
     "list_models",
     "list_norms",
     "list_placements",
+    "list_residuals",
     "load_run",
     "load_sweep",
     "param_groups",
@@ -109,3 +111,8 @@ def list_placements() -> list[str]:
 def list_gates() -> list[str]:
     """Returns the names that the option `gate` takes."""
     return _GATES.names()
+
+
+def list_residuals() -> list[str]:
+    """Returns the names that the option `residual` takes."""
+    return _RESIDUALS.names()

@@ -6,23 +6,27 @@ import pytest
 import torch
 from helpers import FAMILIES, images, tiny
 
-import normzoo
 from normzoo.models.layers.residual import Branch
+from normzoo.models.options import CONDITIONINGS
+from normzoo.names import REGISTRIES
 
-NORMS, PLACEMENTS, GATES = normzoo.list_norms()[:12], normzoo.list_placements()[:11], normzoo.list_gates()
-INITS = ("default", "xavier", "fixup", "t-fixup")
-CONDITIONINGS = ("adaln-zero", "adaln", "cross-attention", "in-context")
+NORMS, PLACEMENTS, GATES, INITS, RESIDUALS = (
+    REGISTRIES[kind].names() for kind in ("norm", "placement", "gate", "init", "residual")
+)
+ON_THE_STREAM = ["post", "deepnorm", "mix", "keel", "hybrid", "hybrid-star"]
 
 
 def assert_learns(model, family):
     x = images()
     inputs = (x, torch.tensor([0, 10, 500, 999]), torch.arange(4)) if family == "dit" else (x,)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3, foreach=True)
-    for _ in range(6):  # five updates, and the gradients that follow them
+    optimizer, losses = torch.optim.Adam(model.parameters(), 1e-3, fused=True), []
+    for _ in range(5):  # four updates, and the gradients that follow them
         optimizer.step()
         optimizer.zero_grad()
         output = model(*inputs)
-        (output - torch.arange(output.numel()).view_as(output).sin()).square().mean().backward()
+        losses.append((output - torch.arange(output.numel()).view_as(output).sin()).square().mean())
+        losses[-1].backward()
+    assert losses[-1] < losses[0]
     assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []
     for branch in (module for module in model.modules() if isinstance(module, Branch)):
         for name, parameter in branch.named_parameters():
@@ -48,7 +52,11 @@ def refusals(family, grid):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_norm_by_placement(family, placement):
     refused = refusals(family, {"norm": NORMS, "placement": [placement]})
+    qkv = (NORMS, "about attention") if family == "convnext" else (["batchnorm", "groupnorm"], "pools over tokens")
     expected, reason = {
+        "keel": ([] if family == "convnext" else ["affine", "none"], "grow exponentially"),  # from its third branch
+        "hybrid": qkv,
+        "hybrid-star": qkv,
         "deepnorm": (["affine", "none"], "grow exponentially"),
         "parallel": (NORMS if family == "convnext" else [], "single branch"),
     }.get(placement, ([], ""))
@@ -64,8 +72,18 @@ def test_gate_by_init(family):
         expected = {(gate, init) for gate in GATES for init in INITS if gate in zero_gates or init == "fixup"}
     else:
         expected = {(gate, "fixup") for gate in zero_gates}
-    assert set(refused) == expected
-    assert all("at zero" in message for message in refused.values())
+    assert {cell for cell, message in refused.items() if "at zero" in message} == expected
+    assert set(refused) - expected == {(gate, "mimetic") for gate in GATES if family == "convnext"}
+
+
+@pytest.mark.parametrize("residual", RESIDUALS[1:])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_residual_by_placement_norm_and_gate(family, residual):
+    only = {"residual": [residual]}
+    refused = [name for name, _ in refusals(family, {"placement": PLACEMENTS} | only)]
+    assert set(refused) == {*ON_THE_STREAM, *["parallel"] * (family == "convnext")}
+    if family == "vit":  # a scheme sees neither, and the families build them alike
+        assert refusals(family, {"norm": NORMS} | only) == refusals(family, {"gate": GATES} | only) == {}
 
 
 @pytest.mark.parametrize("conditioning", CONDITIONINGS[1:])
@@ -75,7 +93,7 @@ def test_other_conditionings(conditioning):
         ("rezero", "fixup"),
         ("skipinit", "fixup"),
     }
-    assert refusals("dit", {"placement": PLACEMENTS} | only) == {}
+    assert refusals("dit", {"placement": PLACEMENTS} | only) == refusals("dit", {"residual": RESIDUALS} | only) == {}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -127,6 +145,21 @@ def test_other_options_learn(family):
         ("vit", {"init_values": 0}, "gate_init=0"),
         ("vit", {"init_values": 0.1, "gate": "rezero"}, "both set gate"),
         ("vit", {"pre_norm": True}, "embed_norm"),
+        ("vit", {"streams": 2}, "does not take it"),
+        ("vit", {"residual": "mhc", "residual_groups": 2}, "does not take it"),
+        ("vit", {"residual": "mhc", "streams": 1}, "nothing to mix"),
+        ("vit", {"residual": "mhc", "stream_norm_every": 1}, "own rule for the stream"),
+        ("vit", {"residual": "siamese", "base_depth": 4}, "no plain sum"),
+        ("vit", {"value_residual": True, "depth": 1}, "no second block"),
+        ("vit", {"rope": True, "num_heads": 8}, "4 must divide"),
+        ("vit", {"registers": 4, "reg_tokens": 1}, "same tokens"),
+        ("vit", {"swiglu": True, "act_layer": "relu"}, "takes the place"),
+        ("vit", {"sigma_reparam": True, "init": "fixup"}, "divide by its norm"),
+        ("vit", {"patch_norm": True, "stem_type": "conv"}, "across their borders"),
+        ("convnext", {"patch_norm": True}, "across their borders"),
+        ("dit", {"patch_norm": True}, "would discard"),
+        ("convnext", {"rope": True}, "no attention"),
+        ("vit", {"attn_soft_cap": -1}, "at least 0"),
     ],
 )
 def test_options_without_meaning_are_refused(family, options, reason):

@@ -82,7 +82,7 @@ def test_fixup_on_three_layer_branches_and_the_classifier():
     assert not branch.fc2.weight.any() and not model.get_classifier().weight.any()
 
 
-@pytest.mark.parametrize("placement", [name for name in normzoo.list_placements()[:11] if name != "parallel"])
+@pytest.mark.parametrize("placement", [name for name in normzoo.list_placements() if name != "parallel"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_zero_gates_start_as_the_identity_unless_a_norm_follows_the_sum(family, placement):
     model = tiny(family, placement=placement, **({} if family == "dit" else {"gate": "rezero"}))

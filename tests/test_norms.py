@@ -21,6 +21,7 @@ FORMULAS = {
     "layernorm-nobias": lambda n, x: n.weight * standardized(x, -1, 1e-6),
     "layernorm-noaffine": lambda n, x: standardized(x, -1, 1e-6),
     "rmsnorm": lambda n, x: n.weight * x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt(),
+    "rmsnorm-zero-centered": lambda n, x: (1 + n.offset) * x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt(),
     "scalenorm": lambda n, x: n.g * x / x.square().sum(-1, keepdim=True).sqrt().clamp(min=1e-5),
     "dyt": lambda n, x: n.weight * torch.tanh(n.alpha * x) + n.bias,
     "derf": lambda n, x: n.weight * torch.erf(n.alpha * x + n.shift) + n.bias,
@@ -33,7 +34,7 @@ FORMULAS = {
 
 
 def test_every_norm_has_a_formula():
-    assert list(FORMULAS) == normzoo.list_norms()[:12]
+    assert list(FORMULAS) == normzoo.list_norms()
 
 
 @pytest.mark.parametrize("scale", [1e-4, 3.0])

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import normzoo
 
-PLACEMENTS = normzoo.list_placements()[:11]
+PLACEMENTS = normzoo.list_placements()
 DEPTH = 8
 
 
@@ -18,8 +18,9 @@ def ln(norm, x):
     return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, 1e-6)
 
 
-def attention(attn, x, inner=False, head_gain=False, qk=lambda q, k: (q / q.shape[-1] ** 0.5, k)):
+def attention(attn, x, inner=False, head_gain=False, qk=lambda q, k: (q / q.shape[-1] ** 0.5, k), v_norm=False):
     q, k, v = (part.unflatten(-1, (2, -1)) for part in attn.qkv(x).chunk(3, -1))
+    v = ln(attn.v_norm, v) if v_norm else v
     heads = torch.einsum("bhnm,bmhd->bnhd", torch.einsum("bnhd,bmhd->bhnm", *qk(q, k)).softmax(-1), v)
     merged = (heads * attn.head_gain[:, None] if head_gain else heads).flatten(2)
     return attn.proj(ln(attn.inner, merged) if inner else merged)
@@ -33,6 +34,12 @@ def mlp(branch, x, inner=False):
 def by_hand(placement, block, x, index):
     if placement == "mix":
         placement = "post" if index <= DEPTH // 4 else "pre"
+    if placement.startswith("hybrid"):
+        attn, is_pre = block.attn, placement == "hybrid-star" and index == 1
+        normed = {"qk": lambda q, k: (ln(attn.q_norm, q) / 8**0.5, ln(attn.k_norm, k)), "v_norm": True}
+        y = x + attn.gate.weight * attention(attn, ln(block.attn_res.before, x) if is_pre else x, **normed)
+        h = ln(block.mlp_res.before if is_pre else block.attn_res.sum, y)
+        return (y if is_pre else h) + block.mlp.gate.weight * mlp(block.mlp, h)
     if placement == "parallel":
         h = ln(block.attn_res.before, x)
         return x + block.attn.gate.weight * attention(block.attn, h) + block.mlp.gate.weight * mlp(block.mlp, h)
@@ -57,6 +64,9 @@ def by_hand(placement, block, x, index):
                 x = ln(slots.sum, (2 * DEPTH) ** 0.25 * x + gate * f(branch, x))
             case "ln-scaling":
                 x = x + gate * f(branch, ln(slots.before, x) / math.sqrt(index))
+            case "keel":
+                x = (2 * DEPTH if index > 1 else 1) * x + gate * f(branch, ln(slots.before, x))
+                x = x if (index, f) == (1, attention) else ln(slots.sum, x)
     return x
 
 
@@ -67,7 +77,7 @@ def test_matches_its_equation(placement):
     for index, block in enumerate(model.blocks, 1):
         assert_close(block(x), by_hand(placement, block, x, index))
     has_final_norm = "norm" in [row.site for row in normzoo.describe(model).norms]
-    assert has_final_norm == (placement not in ("post", "deepnorm"))
+    assert has_final_norm == (placement not in ("post", "deepnorm", "keel"))
 
 
 def test_all_placements_differ_with_the_same_matrices():
