@@ -62,12 +62,8 @@ def test_checkpointing_features_fx_shortcuts_and_probes(family):
         (first,) = backbone(images())
         first.square().sum().backward()
         assert first.ndim == maps[0].ndim == 4 and first.shape[1] == 16
-        assert_close(
-            torch.fx.symbolic_trace(model, dict.fromkeys(["t", "y", "drop_labels"] * (family == "dit")))(
-                images(), *[None] * 3 * (family == "dit")
-            ),
-            model(images()),
-        )
+        absent = dict.fromkeys(["t", "y", "drop_labels"] if family == "dit" else [])
+        assert_close(torch.fx.symbolic_trace(model, absent)(images(), *absent.values()), model(images()))
 
 
 @pytest.mark.parametrize("options", designs("vit"), ids=str)
@@ -114,7 +110,7 @@ def test_a_proxy_resumes_exactly_with_a_moving_average_and_reloads(options, cli)
     cli(*train_arguments("parts", *words))
     assert_identical("parts", "whole")
     assert all(getattr(load_exported("whole").design, name) for name in options)
-    assert json.loads(cli("eval", "whole"))["loss"] == pytest.approx(read_summary("whole")["val/loss"])
+    assert json.loads(cli("eval", "whole"))["val/loss"] == pytest.approx(read_summary("whole")["val/loss"])
 
 
 def test_the_averaged_model_has_its_own_spectral_norms(cli):

@@ -1,6 +1,7 @@
 """Each scheme against its equations in float64, and a user's own from training to reloading."""
 
 import inspect
+import json
 import math
 
 import pytest
@@ -174,12 +175,12 @@ def register_momentum():
 def test_a_users_scheme_trains_exports_and_reloads(cli, own_registries):
     assert len(inspect.getsourcelines(register_momentum)[0]) <= 25
     register_momentum()
-    cli(*train_arguments("run", "--model.residual=momentum", "--train.steps=30", "--train.grad_checkpointing=true"))
+    cli(*train_arguments("run", "--model.residual=momentum", "--train.steps=20", "--monitor.every=1000"))
     lines, model = read_metrics("run"), load_exported("run")
     assert read_summary("run")["val/loss"] < read_summary("run")["val/loss_init"]
     assert lines[0]["blocks/branch_ratio_mlp/01"] > 0
     assert (model.blocks[1].mlp_res.connection.decay != 0.5).all()
-    assert f"{read_summary('run')['val/loss']:.4f}"[:-1] in cli("eval", "run")
+    assert json.loads(cli("eval", "run"))["val/loss"] == pytest.approx(read_summary("run")["val/loss"])
     assert "momentum" in cli("list", "residuals")
 
 

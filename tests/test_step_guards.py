@@ -13,7 +13,13 @@ from normzoo.training.spike_guard import SpikeGuard
 
 
 def test_agc_caps_each_rows_step_but_not_the_classifiers(cli):
-    sgd = ["--optim.name=sgd", "--optim.betas=auto", "--optim.momentum=0", "--optim.weight_decay=0", "--optim.lr=1"]
+    sgd = [
+        "--optim.name=momentum",
+        "--optim.betas=auto",
+        "--optim.momentum=0",
+        "--optim.weight_decay=0",
+        "--optim.lr=1",
+    ]
     sgd += ["--optim.schedule=constant", "--optim.warmup_steps=0", "--optim.clip_grad=off", "--train.steps=1"]
     before = {}
     with before_each_step(lambda _, state, __: before.update(copy.deepcopy(dict(state.model.named_parameters())))):

@@ -210,7 +210,7 @@ class Block(nn.Module):
                 shared,
             )
             modulations = modulations[residual.num_modulations :]
-        x = self.stream_norm(x)
+        x = self.stream_norm(x) if residual.connection is None else x
         return Carried(x, shared.first_values) if self.carries_more else x
 
 
