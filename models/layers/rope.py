@@ -11,9 +11,13 @@ from .norms import upcast
 BASE = 100
 
 
-@torch.fx.wrap
 def rotary_table(images: Tensor, patch_size: tuple[int, int], prefix_tokens: int, head_dim: int) -> Tensor:
     """Returns the cosines and sines, as (2, tokens, head_dim). Tokens before the patches are not turned."""
+    return _table(images, patch_size, prefix_tokens, head_dim)  # FX leaves a function whole in its own module alone
+
+
+@torch.fx.wrap
+def _table(images: Tensor, patch_size: tuple[int, int], prefix_tokens: int, head_dim: int) -> Tensor:
     like = {"device": images.device, "dtype": torch.promote_types(images.dtype, torch.float32)}
     sides = (side // patch for side, patch in zip(images.shape[-2:], patch_size, strict=True))
     centres = [(2 * torch.arange(side).to(**like) + 1) / side - 1 for side in sides]  # type: ignore[call-overload]
