@@ -37,8 +37,8 @@ def test_cait_s24_is_the_real_one(cli):
 @pytest.mark.parametrize("preset", packaged(PRESETS))
 def test_a_preset_is_the_same_whatever_the_base_recipe_set(preset, resolved):
     leaky = BASE + "model.norm: derf\nmodel.qk_norm: cosine\nmodel.init_values: 0.3\noptim: {lr: 0.02}"
-    config = resolved(leaky, f"--preset={preset}")
-    assert config["model"] == resolved(BASE, f"--preset={preset}")["model"]
+    config = resolved(leaky, f"--preset={preset}", "--model.depth=2")
+    assert config["model"] == resolved(BASE, f"--preset={preset}", "--model.depth=2")["model"]
     assert (config["preset"], config["optim"]["lr"]) == (preset, 0.02)
 
 

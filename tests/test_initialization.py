@@ -82,14 +82,24 @@ def test_fixup_on_three_layer_branches_and_the_classifier():
     assert not branch.fc2.weight.any() and not model.get_classifier().weight.any()
 
 
-@pytest.mark.parametrize("placement", [name for name in normzoo.list_placements() if name != "parallel"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "placement"),
+    [
+        (family, name)
+        for family in FAMILIES
+        for name in normzoo.list_placements()
+        if family != "convnext" or not name.startswith(("parallel", "hybrid"))
+    ],
+)
 def test_zero_gates_start_as_the_identity_unless_a_norm_follows_the_sum(family, placement):
     model = tiny(family, placement=placement, **({} if family == "dit" else {"gate": "rezero"}))
     block = next(module for module in model.modules() if isinstance(module, Block))
     x = torch.randn(2, 4, 4, 16) if family == "convnext" else torch.randn(2, 4, 16)
     output = block(x, condition=torch.randn(2, 16))
-    assert torch.equal(output, x) == (placement not in ("post", "deepnorm", "mix"))
+    norms_first_sum = placement in ("post", "deepnorm", "mix", "hybrid") or (
+        placement == "keel" and family != "convnext"
+    )
+    assert torch.equal(output, x) != norms_first_sum
 
 
 def test_arms_with_one_seed_start_from_the_same_matrices():

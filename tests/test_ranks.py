@@ -61,6 +61,9 @@ def test_two_ranks_match_one_process_and_each_resumes_the_other(fsdp, cli):
     runs = {family: (family, ADAM, "--monitor.every=1", "--train.steps=3") for family in FAMILIES}
     runs["whole"] = ("vit",)
     runs["split"] = ("vit", ADAM, "--train.accumulation=2", "--train.grad_checkpointing=true")
+    methods = [ADAM, "--train.steps=3", "--model.value_residual=true", "--model.sigma_reparam=true", "--optim.agc=0.1"]
+    runs["methods"] = ("vit", *methods, "--model.residual=attn-residuals", "--model.norm=rmsnorm-zero-centered")
+    runs["streams"] = ("convnext", ADAM, "--train.steps=3", "--model.residual=mhc")
     if fsdp:
         for name in set(SHARDED_OPTIMIZERS) - {"adamw"}:
             runs[name] = ("convnext", f"--optim.name={name}", *([] if name == "sgd" else [ADAM]))

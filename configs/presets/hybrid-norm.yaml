@@ -1,2 +1,2 @@
 # Norms on q, k and v, and post-norm between attention and the MLP (Zhuo et al., 2025).
-model: {norm: rmsnorm, norm_eps: 1e-5, placement: hybrid, gate: none}
+model: {norm: rmsnorm, norm_eps: 1.0e-5, placement: hybrid, gate: none}
