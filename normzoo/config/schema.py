@@ -153,7 +153,7 @@ class OptimConfig(Section):
     warmup_fraction: Annotated[Fraction | None, OFF] = None
     """The warmup as a share of the run."""
     weight_decay: NonNegative = 0.05
-    """Not applied to biases, norms (but for the zero-centred one), gates, positions, the class token or DiT's label table."""
+    """Not applied to biases, gates, embeddings, or any norm but the zero-centred one."""
     independent_decay: Switch = False
     """Shrink weights by `weight_decay` for each update at the peak, whatever the learning rate (try 1e-4)."""
     layer_decay: Annotated[Annotated[Fraction, Field(gt=0)] | None, OFF] = None
