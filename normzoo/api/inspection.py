@@ -64,7 +64,7 @@ def inspect(
         images: The size of the batch. By default 64, or less for a large model.
         sharpness: Whether to measure it. By default, where that takes seconds.
         lr_range: Whether also to ramp the learning rate, and forecast the largest stable one.
-        lr_steps: The ramp's length. Each of the forecast's four runs is two fifths of it.
+        lr_steps: The ramp's length. Each of the forecast's four runs is two fifths of it, or three quarters on a proxy.
         coord_check: Whether also to check that a few updates change the activations alike at every width.
         out: The folder for `inspect.json` and `inspect.png`. By default, a fresh one under `runs/`.
     """

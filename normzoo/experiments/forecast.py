@@ -7,17 +7,41 @@ from typing import Any
 
 from ..config.schedule import Schedule
 from ..data.dataset import Data
+from ..errors import UserError
+from ..training.optimizer import create_optimizer
 from ..training.resolve import Plan
 from .short_runs import train_briefly
 
 LOWEST_LR, HIGHEST_LR = 1e-4, 10.0
 RUNS = 4  # which leaves an interval of a factor of 2
+PROXY, LEAST_WIDTH = 4.0, 192  # of the models on which it was measured
 RELIABILITY = (
     "The forecast is of one seed, and can put two designs in the wrong order: confirm it with a sweep. "
     "On small models and runs of 300 steps, its rank correlation with a sweep's largest stable learning rate was 0.81, "
     "and it was within 2× for 13 of 32 designs (docs/atlas.md). It was mostly too high at depths 24 and 36, "
-    "and is untested on long runs. The best learning rate can be 100 times lower."
+    "and is untested on long runs. The best learning rate can be 100 times lower. "
+    "For a wider model it is made on a proxy, and was within 2× for 6 of 9 (docs/proxies.md)."
 )
+
+
+def forecast_beside_ramp(plan: Plan, data: Data, ramp_steps: int) -> dict[str, Any]:
+    """Forecasts on a proxy where there is a fit one, which affords longer runs at less cost."""
+    if (narrow := _as_proxy(plan)) is None:
+        return forecast(plan, data, 2 * ramp_steps // 5)
+    return forecast(narrow, data, 3 * ramp_steps // 4)
+
+
+def _as_proxy(plan: Plan) -> Plan | None:
+    """Returns None for a config that sets `proxy` itself, and for a model that has no proxy or is narrow already."""
+    if "proxy" in plan.origins.of_key or not plan.source.is_zoo or plan.config.model.pretrained:
+        return None
+    narrow = dataclasses.replace(plan, config=plan.config.model_copy(update={"proxy": PROXY}))
+    try:
+        model = narrow.meta_model()
+        create_optimizer(model, plan.config.optim)
+    except (UserError, ValueError):  # such as an optimiser without a rule
+        return None
+    return narrow if plan.meta_model().width >= LEAST_WIDTH and not model.bottleneck else None
 
 
 def forecast(plan: Plan, data: Data, steps: int) -> dict[str, Any]:
@@ -26,7 +50,7 @@ def forecast(plan: Plan, data: Data, steps: int) -> dict[str, Any]:
     def trains_at(lr: float) -> bool:
         return train_briefly(plan, data, miniature(schedule, steps, lr), f"Trying learning rate {lr:.2g}").is_stable
 
-    return bisect(trains_at) | {"steps": steps}
+    return bisect(trains_at) | {"steps": steps, "proxy": plan.config.proxy}
 
 
 def miniature(schedule: Schedule, steps: int, peak: float) -> list[float]:

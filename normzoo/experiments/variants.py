@@ -13,7 +13,7 @@ from ..errors import UserError
 from ..training import hardware
 from ..training.resolve import Plan, is_refusal, resolve
 from .coordinate_check import check_applies, coordinate_check
-from .forecast import forecast
+from .forecast import forecast_beside_ramp
 from .inspection import affordable_images, inspect_at_initialization, sharpness_is_quick
 from .lr_range import ramp
 
@@ -98,6 +98,6 @@ def inspect_variants(
             variants[label]["coord_check"] = coordinate_check(plan, data, seeds, images)
         if lr_steps and data is not None:
             variants[label]["lr_range"] = ramp(plan, data, lr_steps)
-            variants[label]["forecast"] = forecast(plan, data, 2 * lr_steps // 5)
+            variants[label]["forecast"] = forecast_beside_ramp(plan, data, lr_steps)
     inputs = first.config.data.name if planned.has_data else "noise"
     return {"inputs": inputs, "images": images, "seeds": seeds, "variants": variants, "refused": planned.refused}

@@ -113,6 +113,8 @@ def inspection_text(variants: Variants) -> str:
         rows["ramp: lowest loss at lr"] = lambda v: v["lr_range"]["lowest_loss_at"] or "never learned"
         rows["ramp: breaks at lr"] = lambda v: v["lr_range"]["breaks_at"] or "did not break"
         rows["forecast: largest stable lr"] = lambda v: _forecast_cell(v["forecast"])
+        if any(variant["forecast"].get("proxy", 1) != 1 for variant in variants.values()):
+            rows["forecast: made at proxy"] = lambda v: v["forecast"]["proxy"]
     table = [[name, *map(read, variants.values())] for name, read in rows.items()]
 
     depth = max(len(variant["blocks"]) for variant in variants.values())
