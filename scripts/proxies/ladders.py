@@ -19,7 +19,7 @@ class Found(NamedTuple):
 def read_trials(design: str, kind: str) -> pd.DataFrame:
     if not TRIALS.exists():
         return pd.DataFrame()
-    trials = pd.read_csv(TRIALS, float_precision="round_trip")
+    trials = pd.read_csv(TRIALS, converters={"lr": float})
     return trials.assign(failed=trials.status != "completed")[(trials.design == design) & (trials.kind == kind)]
 
 
