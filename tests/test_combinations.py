@@ -19,7 +19,9 @@ ON_THE_STREAM = ["post", "deepnorm", "mix", "keel", "hybrid", "hybrid-star"]
 def assert_learns(model, family):
     x = images()
     inputs = (x, torch.tensor([0, 10, 500, 999]), torch.arange(4)) if family == "dit" else (x,)
-    optimizer, losses = torch.optim.Adam(model.parameters(), 1e-3, fused=True), []
+    # On CaiT's class token, which hardly differs between images at first, ActNorm starts with a huge gain.
+    lr = 1e-6 if (family, model.design.norm) == ("cait", "actnorm") else 1e-3
+    optimizer, losses = torch.optim.Adam(model.parameters(), lr, fused=True), []
     for _ in range(5):  # four updates, and the gradients that follow them
         optimizer.step()
         optimizer.zero_grad()
