@@ -193,7 +193,7 @@ class ConvNeXt(ZooModel):
         apply_init(self, design, ends, {})
         self.reset_classifier(num_classes, global_pool)
         for each in self.stages:
-            each.stream_ends = StreamEnds(each.blocks)
+            each.stream_ends = StreamEnds(each.blocks)  # type: ignore[arg-type]
 
     @property
     def width(self) -> int:

@@ -9,6 +9,7 @@ from timm.layers import DropPath
 from torch import Tensor, nn
 
 from ..internals import is_hooked
+from .design import Design
 from .layers.gates import Scale, gate_kind
 from .layers.norms import kind_of, treats_images_apart
 from .layers.residual import Block, Branch, Residual
@@ -18,6 +19,8 @@ from .structure import Structure
 
 
 class ZooStructure(Structure):
+    design: Design
+
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.design = model.design

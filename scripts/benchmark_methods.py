@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import time
+from typing import Any
 
 import timm
 import torch
@@ -14,7 +15,7 @@ from normzoo.reports.sweep_tables import Table
 from normzoo.training import hardware
 from normzoo.training.compiling import compile_blocks
 
-MODEL = {"model_name": "vit_tiny_patch16_224_nz", "img_size": 32, "patch_size": 4, "num_classes": 10}
+MODEL: dict[str, Any] = {"model_name": "vit_tiny_patch16_224_nz", "img_size": 32, "patch_size": 4, "num_classes": 10}
 PRESET_NAMES = (
     *("pre-ln", "hyper-connections", "mhc", "attn-residuals", "block-attn-residuals", "siamese-norm", "keel"),
     *("hybrid-norm", "gated-attention", "value-residual", "soft-cap", "sigma-reparam", "modern-vit"),
@@ -22,7 +23,7 @@ PRESET_NAMES = (
 OPTIONS = ({"norm": "rmsnorm-zero-centered"}, {"swiglu": True}, {"rope": True}, {"registers": 4}, {"patch_norm": True})
 
 
-def designs() -> dict[str, dict]:
+def designs() -> dict[str, dict[str, Any]]:
     presets = {name: yaml.safe_load((PRESETS / f"{name}.yaml").read_text())["model"] for name in PRESET_NAMES}
     return presets | {f"{key}={str(value).lower()}": {key: value} for each in OPTIONS for key, value in each.items()}
 

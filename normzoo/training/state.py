@@ -129,8 +129,8 @@ class TrainState:
         sharding.load_optimizer_state(self.optimizer, checkpoint.optimizer)
         if self.ema is not None and checkpoint.model_ema is not None:
             self.ema.load(checkpoint.model_ema)
-        if self.spike_guard is not None and checkpoint.spike_guard is not None:
-            self.spike_guard = SpikeGuard(**checkpoint.spike_guard | {"deviations": self.spike_guard.deviations})
+        if (guard := self.spike_guard) is not None and (saved := checkpoint.spike_guard) is not None:
+            guard.recent, guard.skipped = saved["recent"], saved["skipped"]
         if self.accelerator.scaler is not None:
             self.accelerator.scaler.load_state_dict(checkpoint.scaler)
 
