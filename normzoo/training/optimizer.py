@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from timm.optim import (
     param_groups_layer_decay,
     param_groups_weight_decay,
 )
+from timm.utils.agc import unitwise_norm
 from torch import nn
 from torch.optim import Optimizer
 
@@ -136,3 +137,12 @@ def _decays_apart_from_gradient(config: OptimConfig) -> bool:
         weight.grad = torch.zeros_like(weight)
         optimizer.step()
     return torch.allclose(weight, torch.full_like(weight, 0.95 * 0.9))
+
+
+@torch.no_grad()
+def clip_adaptively(parameters: Iterable[nn.Parameter], share: float) -> None:
+    """Caps the norm of each row's gradient at a share of the row's own. timm's function fails on sharded vectors."""
+    for parameter in parameters:
+        if parameter.grad is not None:
+            max_norm = share * unitwise_norm(parameter).clamp(min=1e-3)
+            parameter.grad.mul_(max_norm / torch.maximum(unitwise_norm(parameter.grad), max_norm))

@@ -5,13 +5,12 @@ import math
 from typing import NamedTuple
 
 import torch
-from timm.utils import adaptive_clip_grad
 from torch import Tensor, nn
 
 from ..internals import full_tensor, scratch_buffers
 from ..tasks.base import Examples
 from .hardware import tensor_float32
-from .optimizer import orthogonalizing_in_fp32, set_learning_rate
+from .optimizer import clip_adaptively, orthogonalizing_in_fp32, set_learning_rate
 from .state import TrainState
 
 
@@ -76,7 +75,7 @@ def train_step(state: TrainState, examples: Examples, lr: float) -> StepStats:
     if was_clipped:
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
     if config.optim.agc:  # not on the classifier, as in NFNet
-        adaptive_clip_grad(state.structure.parameters_before_output(), config.optim.agc)
+        clip_adaptively(state.structure.parameters_before_output(), config.optim.agc)
     set_learning_rate(state.optimizer, lr)
     is_cpu_fp32 = (accelerator.device.type, config.train.precision) == ("cpu", "fp32")
     with orthogonalizing_in_fp32() if is_cpu_fp32 else contextlib.nullcontext():
