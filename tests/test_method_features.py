@@ -9,6 +9,7 @@ import torch
 from helpers import FAMILIES, images, load_exported, randomize, read_summary, tiny, train_arguments
 from test_resume import RANDOM, assert_identical, terminated_at
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import normzoo
 from normzoo.models.design import LATER_OPTIONS
@@ -29,6 +30,19 @@ def designs(family):
 
 def test_no_option_is_left_out():
     assert {name for design in designs("vit") for name in design} | {"streams"} >= set(LATER_OPTIONS)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_flops_can_be_counted_without_weights(family):
+    """The trainer counts them so, for a proxy's share, a comparison's cost and whether to compile."""
+
+    def flops(**options):
+        with torch.device("meta"), FlopCounterMode(display=False) as counter:
+            tiny(family, **options).requires_grad_(False).eval()(torch.empty(2, 3, 8, 8))
+        return counter.get_total_flops()
+
+    assert all(flops(**options) > 0 for options in designs(family))
+    assert flops(residual="mhc") > flops()
 
 
 def loss_and_gradients(model, call=None):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ...errors import RefusedCombinationError
 from .connections import ROUTING_EPS, Connection, ConnectionSite, Function, Scorer, register_residual
-from .norms import upcast
+from .norms import outside_autocast, upcast
 
 DYNAMIC_SCALE = 0.01
 SINKHORN_ROUNDS = 20
@@ -16,7 +16,7 @@ OWN_MIX_LOGIT = 4.0
 
 @torch.fx.wrap
 def _mixed(mix: Tensor, streams: Tensor) -> Tensor:
-    with torch.autocast(streams.device.type, enabled=False):  # which would round the stream itself
+    with outside_autocast(streams):  # which would round the stream itself
         return mix.mT @ streams
 
 

@@ -1,5 +1,6 @@
 """The norms. Each is written once, for tensors whose last axis holds the channels."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -46,6 +47,11 @@ def register_norm(name: str) -> Callable[[Factory], Factory]:
 def upcast(x: Tensor) -> Tensor:
     """Returns `x` in fp32, unless it is already wider."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def outside_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Switches autocast off on the device of `x`. The meta device, where FLOPs are counted, has none to switch."""
+    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 class Norm(nn.Module):

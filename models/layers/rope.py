@@ -1,6 +1,7 @@
 """2-D rotary positions, in DINOv3's form."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +19,10 @@ def rotary_table(images: Tensor, patch_size: tuple[int, int], prefix_tokens: int
 
 @torch.fx.wrap
 def _table(images: Tensor, patch_size: tuple[int, int], prefix_tokens: int, head_dim: int) -> Tensor:
-    like = {"device": images.device, "dtype": torch.promote_types(images.dtype, torch.float32)}
+    like: dict[str, Any] = {"device": images.device, "dtype": torch.promote_types(images.dtype, torch.float32)}
     sides = (side // patch for side, patch in zip(images.shape[-2:], patch_size, strict=True))
-    centres = [(2 * torch.arange(side).to(**like) + 1) / side - 1 for side in sides]  # type: ignore[call-overload]
-    frequencies = BASE ** (-torch.arange(0, head_dim, 4).to(**like) / head_dim)  # type: ignore[call-overload]
+    centres = [(2 * torch.arange(side, **like) + 1) / side - 1 for side in sides]
+    frequencies = BASE ** (-torch.arange(0, head_dim, 4, **like) / head_dim)
     coordinates = torch.stack(torch.meshgrid(*centres, indexing="ij"), dim=-1).flatten(0, 1)
     angles = F.pad((2 * math.pi * coordinates[..., None] * frequencies).flatten(1).tile(2), (0, 0, prefix_tokens, 0))
     return torch.stack([angles.cos(), angles.sin()])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .norms import upcast
+from .norms import outside_autocast, upcast
 
 SETTLING_STEPS = 50
 
@@ -15,12 +15,12 @@ SETTLING_STEPS = 50
 def _power_step(weight: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
     """Returns better estimates of the first left and right singular vectors, from one of the right."""
     v = F.normalize(weight @ u.type_as(weight), dim=0)
-    return v, F.normalize(v @ weight, dim=0)
+    return v, F.normalize(weight.T @ v, dim=0)
 
 
 @torch.fx.wrap
 def _reparametrized(weight: Tensor, gain: Tensor, stored_u: Tensor, stores: bool) -> Tensor:
-    with torch.autocast(weight.device.type, enabled=False):
+    with outside_autocast(weight):
         wide = upcast(weight)
         v, u = _power_step(wide.detach(), stored_u)
         if stores:
