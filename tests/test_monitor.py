@@ -304,3 +304,28 @@ def test_a_users_loop_gets_a_history_warnings_a_post_mortem_and_a_report():
     assert "model.norm=layernorm" in post_mortem.remedies
     page = normzoo.report(monitor, out="loop.html")
     assert post_mortem.lines("diverged")[0] in page.path.read_text() and page.figures.keys() == {"curves", "heat_maps"}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [*((family, {}) for family in FAMILIES), ("vit", {"norm": "dyt", "gate": "layerscale", "residual": "mhc"})],
+)
+def test_a_probe_waits_for_the_device_once(family, options, monkeypatch):
+    model, reads = randomize(tiny(family, **options)), []
+    inputs = (images(), torch.arange(4), LABELS) if family == "dit" else (images(),)
+    optimizer = torch.optim.AdamW(model.parameters())
+    monitor = normzoo.Monitor(model, optimizer, every=1)
+    model(*inputs).sum().backward()
+    tolist = torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append("tolist") or tolist(tensor))
+
+    def waits(action):
+        with torch.profiler.profile() as profile:
+            action()
+        return sum(event.name in ("aten::_local_scalar_dense", "aten::nonzero") for event in profile.events())
+
+    metrics, probed_update = {}, waits(optimizer.step)
+    assert waits(lambda: metrics.update(monitor.measure(*inputs))) == 0 and reads == ["tolist"]
+    assert metrics["monitor/update_ratio"] > 0 and metrics["monitor/grad_norm"] > 0
+    monitor.close()
+    assert probed_update == waits(optimizer.step)

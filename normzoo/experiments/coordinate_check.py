@@ -86,7 +86,7 @@ def _changes(state: TrainState) -> dict[str, float]:
     before = dict(_activations(state, examples))
     is_finite = all(train_step(state, examples, state.config.optim.lr).is_finite for _ in range(STEPS))
     changes = pd.Series(
-        {site: magnitude(x - before[site]) / x.numel() ** 0.5 for site, x in _activations(state, examples)}
+        {site: magnitude(x - before[site]).item() / x.numel() ** 0.5 for site, x in _activations(state, examples)}
     )
     by_kind = changes.groupby(lambda site: re.sub(r"\b\d+\b", "*", site), sort=False).mean(skipna=False)
     return (by_kind if is_finite else by_kind * math.nan).to_dict()

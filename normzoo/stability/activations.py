@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.overrides import TorchFunctionMode
 
-from ..internals import AnyBatchNorm, fused_attention_arguments, scratch_buffers
-from ..models.layers.norms import DynamicTanh, upcast
+from ..internals import AnyBatchNorm, full_tensor, fused_attention_arguments, scratch_buffers
+from ..models.layers.norms import DynamicTanh, outside_autocast, upcast
 from ..models.layers.residual import Block, Residual
 from ..models.structure import Structure
 from .probes import INPUT, PROBES, Readings, magnitude, ratio
@@ -63,11 +63,11 @@ def stream_of(block: nn.Module, x: Any) -> Any:
     return block.stream_of(x) if isinstance(block, Block) else x
 
 
-def token_similarity(tokens: Tensor) -> float:
+def token_similarity(tokens: Tensor) -> Tensor:
     """Returns the mean cosine between two different tokens of an image, for (B, N, C). It is 1 at rank collapse."""
     directions = F.normalize(upcast(tokens), dim=-1)
     pairs = directions.sum(dim=1).square().sum(dim=-1) - directions.square().sum(dim=(1, 2))
-    return pairs.mean().item() / (tokens.shape[1] * (tokens.shape[1] - 1))
+    return pairs.mean() / (tokens.shape[1] * (tokens.shape[1] - 1))
 
 
 class _Recorder(TorchFunctionMode):
@@ -81,7 +81,7 @@ class _Recorder(TorchFunctionMode):
         self.is_paused = False
         self.block_input: Tensor | None = None
         self.stream: Tensor | None = None  # what the running branch will be added to
-        self.saturations: list[float] = []
+        self.saturations: list[Tensor] = []
         self.mixed: Tensor | None = None  # the product of the stack's mixing matrices so far
 
     def attach(self, label: str, block: nn.Module, hooks: contextlib.ExitStack) -> None:
@@ -107,7 +107,7 @@ class _Recorder(TorchFunctionMode):
         if isinstance(block, Block) and block.modulation is not None and block.adaln_gate_positions():
             after(block.modulation, lambda _, vectors: self.adaln_gates(block.adaln_gate_positions(), vectors))
 
-    def record(self, probe: str, value: float) -> None:
+    def record(self, probe: str, value: Tensor) -> None:
         if self.label is not None:
             self.readings[probe][self.label] = value
 
@@ -123,7 +123,9 @@ class _Recorder(TorchFunctionMode):
                 value = probe.plugin(block, input, output)
                 if isinstance(value, Tensor) and value.numel() != 1:
                     raise ValueError(f"The probe {name!r} must return a scalar, but gave shape {tuple(value.shape)}.")
-                if value is not None:
+                if isinstance(value, Tensor):  # a copy, since it may be a view of what the next block overwrites
+                    self.readings[name][label] = full_tensor(value.detach()).reshape(()).clone()
+                elif value is not None:
                     self.readings[name][label] = float(value)
         self.is_paused = False
         if output.ndim == 4:
@@ -143,7 +145,7 @@ class _Recorder(TorchFunctionMode):
     def leave(self, block: nn.Module, output: Any) -> None:
         stream = output if isinstance(output, Tensor) else output[0]
         if self.saturations:
-            self.record("dyt_saturation", sum(self.saturations) / len(self.saturations))
+            self.record("dyt_saturation", torch.stack(self.saturations).mean())
         self.record_block(block, stream.new_empty(0) if self.block_input is None else self.block_input, stream)
 
     def branch(self, name: str, update: Tensor, extends_stream: bool) -> None:
@@ -155,26 +157,27 @@ class _Recorder(TorchFunctionMode):
 
     def mixing(self, mix: Tensor, opens_stack: bool) -> None:
         """Records the most by which the mixing so far can amplify a stream, and a gradient; the mean over tokens."""
-        with torch.autocast(mix.device.type, enabled=False):
+        with outside_autocast(mix):
             self.mixed = upcast(mix) if opens_stack or self.mixed is None else self.mixed @ upcast(mix)
         for probe, summed in (("mixing_gain", -2), ("mixing_gain_backward", -1)):
-            self.record(probe, self.mixed.sum(dim=summed).abs().amax(dim=-1).mean().item())
+            self.record(probe, self.mixed.sum(dim=summed).abs().amax(dim=-1).mean())
 
     def saturation(self, norm: DynamicTanh, x: Tensor) -> None:
-        self.saturations.append((norm.normalize(upcast(x)).abs() > SATURATED).float().mean().item())
+        self.saturations.append((norm.normalize(upcast(x)).abs() > SATURATED).float().mean())
 
     def adaln_gates(self, positions: list[int], vectors: list[Tensor]) -> None:
-        self.record("adaln_gate", upcast(torch.cat([vectors[position] for position in positions])).abs().mean().item())
+        self.record("adaln_gate", upcast(torch.cat([vectors[position] for position in positions])).abs().mean())
 
     def attention(self, logits: Tensor) -> None:
-        largest = logits.max().item()
+        largest = upcast(logits.max())
         if self.label in self.readings["attn_max_logit"]:  # a second attention in this block
             earlier = self.readings["attn_max_logit"][self.label]
-            self.record("attn_max_logit", earlier if math.isnan(earlier) or earlier >= largest else largest)
+            self.record("attn_max_logit", largest.maximum(torch.as_tensor(earlier)))
         else:
             self.record("attn_max_logit", largest)
             entropies = torch.special.entr(upcast(logits).softmax(dim=-1)).sum(dim=-1)
-            self.record("attn_entropy", entropies[~logits.isneginf().all(dim=-1)].mean().item())  # a row may be masked
+            is_masked = logits.isneginf().all(dim=-1)
+            self.record("attn_entropy", entropies.masked_fill(is_masked, 0).sum() / (~is_masked).sum())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -205,7 +208,7 @@ def _fused_logits(
     """Returns what `scaled_dot_product_attention` hands its softmax, in fp32 or wider as the kernel has it."""
     if enable_gqa:
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
-    with torch.autocast(query.device.type, enabled=False):
+    with outside_autocast(query):
         logits = upcast(query) @ upcast(key).mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         logits = logits.masked_fill(logits.new_ones(logits.shape[-2:], dtype=torch.bool).triu(1), -math.inf)

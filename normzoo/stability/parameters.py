@@ -1,6 +1,5 @@
 """Probes of each block's parameters: gates and gains, gradients, and the size of an update."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -25,8 +24,9 @@ def _watched_parameters(norm: FoundNorm) -> list[tuple[str, Tensor]]:
     return [(probe, parameters[name]) for name, probe in names.items() if name in parameters]
 
 
-def _joint_magnitude(tensors: Iterable[Tensor]) -> float:
-    return math.hypot(*map(magnitude, tensors))
+def _joint_magnitude(tensors: Iterable[Tensor]) -> Tensor:
+    first, *others = map(magnitude, tensors)
+    return magnitude(torch.stack([first, *(other.to(first.device) for other in others)]))
 
 
 class BlockParameters:
@@ -55,22 +55,24 @@ class BlockParameters:
         readings: Readings = defaultdict(dict)
         for (probe, label), tensors in self.watched.items():
             values = torch.cat([full_tensor(tensor.detach()).flatten() for tensor in tensors])
-            readings[probe][label] = values.float().abs().mean().item()
+            readings[probe][label] = values.float().abs().mean()
         return readings
 
     def read_gradients(self, optimizer: Optimizer | None) -> Readings:
         # A fused optimiser under a GradScaler is handed gradients that are still scaled.
-        scale = float(getattr(optimizer, "grad_scale", None) or 1.0)
+        scale = getattr(optimizer, "grad_scale", None)
         groups = optimizer.param_groups if optimizer is not None and "betas" in optimizer.defaults else []
         eps = {p: g["eps"] for g in groups if isinstance(g.get("eps"), float) and g["eps"] > 0 for p in g["params"]}
         readings: Readings = defaultdict(dict)
         for label, parameters in self.groups.items():
-            norms = {p: magnitude(p.grad) / scale for p in parameters if p.grad is not None}
+            norms = {p: magnitude(p.grad) for p in parameters if p.grad is not None}
+            if scale is not None:
+                norms = {p: norm / scale.to(norm.device).reshape(()) for p, norm in norms.items()}
             if norms:
-                readings["grad_norm"][label] = math.hypot(*norms.values())
+                readings["grad_norm"][label] = _joint_magnitude(norms.values())
             if over_eps := {p: norm / eps[p] for p, norm in norms.items() if p in eps}:
                 count = sum(parameter.numel() for parameter in over_eps)
-                readings["grad_rms_over_eps"][label] = math.hypot(*over_eps.values()) / count**0.5
+                readings["grad_rms_over_eps"][label] = _joint_magnitude(over_eps.values()) / count**0.5
         return readings
 
     def copy_matrices(self) -> dict[nn.Parameter, Tensor]:
@@ -78,7 +80,7 @@ class BlockParameters:
 
     def read_update(self, before: dict[nn.Parameter, Tensor]) -> Readings:
         """Returns the update ratios of the matrices alone: norm gains, at about 1, would swamp the denominator."""
-        ratios = {}
+        ratios: dict[str, Tensor | float] = {}
         for label, parameters in self.groups.items():
             if matrices := [parameter for parameter in parameters if parameter in before]:
                 change = _joint_magnitude(matrix.detach() - before[matrix] for matrix in matrices)

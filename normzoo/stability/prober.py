@@ -11,7 +11,7 @@ from ..models.structure import structure_of
 from ..runs.records import Metrics
 from .activations import has_tokens_first, read_activations
 from .parameters import BlockParameters
-from .probes import PROBES, Readings
+from .probes import PROBES, Readings, read_back
 from .sharpness import measure_sharpness
 
 PROBE_IMAGES = 16
@@ -120,7 +120,7 @@ class Prober:
 
 def _flatten(readings: Readings) -> dict[str, float]:
     metrics: dict[str, float] = {}
-    for probe, by_label in readings.items():
+    for probe, by_label in read_back(readings).items():
         metrics |= {f"blocks/{probe}/{label}": value for label, value in by_label.items()}
         if values := [value for label, value in by_label.items() if label.isdigit()]:
             worst = min if probe in PROBES.names() and PROBES[probe].worst == "min" else max

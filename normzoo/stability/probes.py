@@ -1,6 +1,5 @@
 """The probes by name. A probe is a number for each block."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeVar
@@ -12,7 +11,7 @@ from ..internals import full_tensor
 from ..models.layers.norms import upcast
 from ..names import Registry
 
-Readings = dict[str, dict[str, float]]  # probe -> block label -> value
+Readings = dict[str, dict[str, Tensor | float]]  # probe -> block label -> a scalar, which stays on its device
 ProbeFunction = Callable[[nn.Module, Tensor, Tensor], Tensor | float | None]
 Function = TypeVar("Function", bound=ProbeFunction)
 
@@ -62,18 +61,36 @@ def probe_title(name: str) -> str:
     return PROBES[name].title if name in PROBES.names() else name
 
 
-def magnitude(tensor: Tensor) -> float:
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def magnitude(tensor: Tensor) -> Tensor:
     """Returns the Euclidean norm, in float64 where the device has it: an exploding stream's squares overflow fp32."""
-    dtype = torch.float32 if tensor.device.type == "mps" else torch.float64
-    return torch.linalg.vector_norm(full_tensor(tensor.detach()), dtype=dtype).item()
+    return torch.linalg.vector_norm(full_tensor(tensor.detach()), dtype=widest_float(tensor.device))
 
 
-def ratio(numerator: float, denominator: float) -> float:
-    return numerator / denominator if denominator else math.inf if numerator else 0.0
+def ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """Returns their quotient, with 0 / 0 as 0."""
+    return torch.where((numerator == 0) & (denominator == 0), 0.0, numerator / denominator)
+
+
+def read_back(readings: Readings) -> dict[str, dict[str, float]]:
+    """Returns the readings as numbers. It waits once for each device."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for by_label in readings.values():
+        for value in by_label.values():
+            if isinstance(value, Tensor):
+                by_device.setdefault(value.device, []).append(value.to(widest_float(value.device)))
+    numbers = {device: iter(torch.stack(values).tolist()) for device, values in by_device.items()}
+    return {
+        probe: {label: next(numbers[x.device]) if isinstance(x, Tensor) else x for label, x in by_label.items()}
+        for probe, by_label in readings.items()
+    }
 
 
 @register_probe("stream_rms", title="stream RMS", reads_input_stream=True)
-def stream_rms(block: nn.Module, input: Tensor, output: Tensor) -> float:
+def stream_rms(block: nn.Module, input: Tensor, output: Tensor) -> Tensor:
     return magnitude(output) / output.numel() ** 0.5
 
 
@@ -83,7 +100,7 @@ def stream_max(block: nn.Module, input: Tensor, output: Tensor) -> Tensor:
 
 
 @register_probe("block_change", title="block's change / its input")
-def block_change(block: nn.Module, input: Tensor, output: Tensor) -> float | None:
+def block_change(block: nn.Module, input: Tensor, output: Tensor) -> Tensor | None:
     return ratio(magnitude(upcast(output) - input), magnitude(input)) if input.shape == output.shape else None
 
 
