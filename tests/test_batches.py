@@ -10,7 +10,7 @@ from torchvision.transforms import RandomResizedCrop
 from normzoo.config.schema import AugmentConfig
 from normzoo.data import geometry
 from normzoo.data.batches import EvalBatches, InputFormat, TrainBatches
-from normzoo.data.images import DecodedImages, Split
+from normzoo.data.images import DecodedImages, PackedImages, Split
 
 INPUTS = InputFormat(16, (0.4, 0.5, 0.6), (0.2, 0.3, 0.4), 1.0)
 PIXELS = torch.randint(1, 256, (64, 16, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -88,7 +88,7 @@ def test_resized_crops_are_distributed_as_torchvisions():
 def test_validation_images_match_timms_transform(shape):
     image = Image.fromarray(PIXELS[0, :6, :6].numpy()).resize(shape)
     inputs = InputFormat(16, INPUTS.mean, INPUTS.std, 0.875)
-    batch = EvalBatches(Split.whole(DecodedImages([torch.from_numpy(np.array(image))]), [0]), inputs, 4)[0]
+    batch = EvalBatches(Split.whole(PackedImages([torch.from_numpy(np.array(image))]), [0]), inputs, 4)[0]
     transform = timm.data.create_transform(
         16, interpolation="bicubic", mean=inputs.mean, std=inputs.std, crop_pct=0.875
     )

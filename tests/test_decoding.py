@@ -2,14 +2,17 @@
 
 import errno
 import io
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
+import psutil
 import pytest
+import torch
 from image_sets import fill, load
 from PIL import Image, ImageFile, ImageOps
 
-from normzoo.data import dataset
-from normzoo.data.images import FileImages, decode
+from normzoo.data import dataset, images
+from normzoo.data.images import FileImages, PackedImages, decode
 from normzoo.errors import UserError
 
 
@@ -62,3 +65,22 @@ def test_the_machines_faults_drop_no_image(owner, function, error, message, tmp_
     monkeypatch.setattr(owner, function, fail)
     with pytest.raises(UserError, match=message):
         load(on_error="skip")
+
+
+def test_packed_images_are_read_back_whole(monkeypatch):
+    monkeypatch.setattr(images, "_CHUNK_BYTES", 100)
+    for shapes in ([(3 + n % 4, 2 + n % 5, 3) for n in range(30)], [(4, 5, 3)] * 7):
+        originals = [torch.randint(256, shape, dtype=torch.uint8) for shape in shapes]
+        packed = PackedImages(originals).stacked_if_alike(10_000)
+        assert all(torch.equal(packed.read(row), image) for row, image in enumerate(originals))
+
+
+def test_cached_images_reach_a_spawned_worker_without_a_file_for_each(tmp_path):
+    fill(tmp_path, "train/cat", "train/dog", count=40)
+    fill(tmp_path, "val/cat", count=1)
+    Image.new("L", (20, 10)).save(tmp_path / "train/cat/1.png")
+    split, open_before = load().train, psutil.Process().num_fds()
+    sent = ForkingPickler.dumps(split)  # as `spawn` and `forkserver` hand over a data set
+    assert psutil.Process().num_fds() - open_before < 10
+    received = ForkingPickler.loads(sent)
+    assert all(torch.equal(received.images.read(row), split.images.read(row)) for row in split.rows)

@@ -1,12 +1,12 @@
 """From a config to the images that a run trains and validates on."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..config.schema import DataConfig
@@ -15,7 +15,7 @@ from ..terminal import say, with_progress
 from . import subsets
 from .class_lists import choose_classes
 from .fingerprints import compute_fingerprints
-from .images import DecodedImages, EncodedImages, Split, UnreadableImageError, map_in_threads
+from .images import EncodedImages, Images, PackedImages, Split, UnreadableImageError, map_in_threads
 from .sources import find_source
 
 CACHE_BYTES = 2 << 30
@@ -136,7 +136,7 @@ def _try_reading(images: EncodedImages, keep: bool, row: int) -> Tensor | Unread
     return pixels if keep else None
 
 
-def _decode(split: Split, cache: bool, skip: bool, skipped: list[str]) -> tuple[Split, DecodedImages | None]:
+def _decode(split: Split, cache: bool, skip: bool, skipped: list[str]) -> tuple[Split, Images | None]:
     """Returns the readable part of the split, and its pixels if they are to be cached.
 
     Skipping reads even a streamed set once beforehand, so that batches stay a function of seed and step.
@@ -144,16 +144,17 @@ def _decode(split: Split, cache: bool, skip: bool, skipped: list[str]) -> tuple[
     if not isinstance(split.images, EncodedImages) or not (cache or skip):
         return split, None
     is_readable = np.ones(len(split), dtype=bool)
-    pixels = []
     images = map_in_threads(partial(_try_reading, split.images, cache), split.rows.tolist())
-    for position, image in enumerate(with_progress(images, "Reading images", len(split))):
-        if isinstance(image, UnreadableImageError):
-            if not skip:
-                raise image
-            is_readable[position] = False
-            skipped.append(image.where)
-        elif image is not None:
-            pixels.append(image)
-    # One tensor is quicker to index, but stacking holds the images twice for a moment.
-    stack = len({image.shape for image in pixels}) == 1 and len(pixels) * pixels[0].numel() <= CACHE_BYTES // 4
-    return split.take(is_readable), DecodedImages(torch.stack(pixels) if stack else pixels) if cache else None
+
+    def readable() -> Iterator[Tensor]:
+        for position, image in enumerate(with_progress(images, "Reading images", len(split))):
+            if isinstance(image, UnreadableImageError):
+                if not skip:
+                    raise image
+                is_readable[position] = False
+                skipped.append(image.where)
+            elif image is not None:
+                yield image
+
+    pixels = PackedImages(readable()).stacked_if_alike(CACHE_BYTES // 4)
+    return split.take(is_readable), pixels if cache else None

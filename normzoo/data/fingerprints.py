@@ -5,7 +5,7 @@ import math
 from functools import partial
 from typing import NamedTuple
 
-from .images import DecodedImages, EncodedImages, Split, map_in_threads
+from .images import EncodedImages, Split, map_in_threads
 
 HASHED_BYTES = 2 << 30  # of each split; ImageNet must not be read whole at every start
 
@@ -29,8 +29,7 @@ def compute_fingerprints(classes: list[str], splits: list[Split]) -> Fingerprint
             contents += list(map_in_threads(partial(_content_digest, images), rows[::stride]))
             identities = (b"%d" % size for size in sizes)
         else:
-            assert isinstance(images, DecodedImages)
-            identities = (images.pixels[row].numpy().tobytes() for row in rows)
+            identities = (images.read(row).numpy().tobytes() for row in rows)
         for label, identity in zip(split.labels.tolist(), identities, strict=True):
             digest.update(b"|%d %d " % (index, label) + identity)
     by_size = digest.hexdigest()[:16]

@@ -33,9 +33,8 @@ def _center_crop(image: Tensor, size: int, crop_pct: float) -> Tensor:
 
 
 def center_crops(images: Images, rows: np.ndarray, size: int, crop_pct: float) -> Tensor:
-    pixels = images.pixels if isinstance(images, DecodedImages) else None
-    if isinstance(pixels, Tensor) and pixels.shape[1:3] == (size, size) and crop_pct == 1:
-        return pixels.index_select(0, torch.from_numpy(rows)).permute(0, 3, 1, 2)
+    if isinstance(images, DecodedImages) and images.pixels.shape[1:3] == (size, size) and crop_pct == 1:
+        return images.pixels.index_select(0, torch.from_numpy(rows)).permute(0, 3, 1, 2)
     return torch.stack([_center_crop(images.read(row), size, crop_pct) for row in rows])
 
 

@@ -5,7 +5,7 @@ import io
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,6 +20,7 @@ from ..errors import UserError
 
 T = TypeVar("T")
 _ROWS_AT_A_TIME = 64
+_CHUNK_BYTES = 64 << 20
 _MAX_PIXELS = 2**30
 _BITS_PER_SAMPLE = 258  # a TIFF tag
 _MACHINE_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT)
@@ -44,13 +45,42 @@ class Images:
 
 
 class DecodedImages(Images):
-    """One (N, H, W, C) tensor, or a list where the sizes differ."""
+    """Images of one size, as an (N, H, W, C) tensor."""
 
-    def __init__(self, pixels: Tensor | list[Tensor]) -> None:
+    def __init__(self, pixels: Tensor) -> None:
         self.pixels = pixels
 
     def read(self, row: int) -> Tensor:
         return self.pixels[row]
+
+
+class PackedImages(Images):
+    """Decoded images of any sizes, end to end in a few tensors. A spawned worker needs an open file for each tensor."""
+
+    def __init__(self, images: Iterable[Tensor]) -> None:
+        self._chunks: list[Tensor] = []
+        waiting, places, start = list[Tensor](), [], 0
+        for image in images:
+            places.append((len(self._chunks), start, *image.shape))
+            waiting.append(image.flatten())
+            start += image.numel()
+            if start >= _CHUNK_BYTES:  # as they come, so that the whole set is never held twice
+                self._chunks.append(torch.cat(waiting))
+                waiting, start = [], 0
+        if waiting:
+            self._chunks.append(torch.cat(waiting))
+        self._places = np.array(places, dtype=np.int64).reshape(-1, 5)
+
+    def read(self, row: int) -> Tensor:
+        chunk, start, *shape = self._places[row].tolist()
+        return self._chunks[chunk][start : start + math.prod(shape)].view(shape)
+
+    def stacked_if_alike(self, max_bytes: int) -> Images:
+        """Returns one tensor, which is quicker to index, if the sizes agree. That holds them twice for a moment."""
+        shapes = np.unique(self._places[:, 2:], axis=0)
+        if len(shapes) != 1 or sum(map(len, self._chunks)) > max_bytes:
+            return self
+        return DecodedImages(torch.cat(self._chunks).view(-1, *shapes[0].tolist()))
 
 
 class EncodedImages(Images):
