@@ -6,14 +6,13 @@ NORMZOO_DATA=... python scripts/benchmark.py --timm PATH/TO/pytorch-image-models
 import argparse
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import torch
-from measuring import BATCH, FAMILIES, Measurement, measure
+from measuring import BATCH, FAMILIES, Measurement, choose_flags, measure
 
 from normzoo.config.loading import load_config
 from normzoo.models.description import text_table
@@ -37,7 +36,6 @@ TIMM_RECIPE = (
 
 
 def peer_flags(family: str) -> list[str]:
-    """Each is tried on top of those that have helped."""
     bf16 = ON_GPU or hardware.has_fast_bf16()
     if family == "DiT":
         return [*["--bf16"] * bf16, "--fused-adam", "--explicit-attention", "--compile"]
@@ -85,16 +83,8 @@ def matrix_product_rate() -> float:
 
 
 def compare(family: str, args: argparse.Namespace, rate: float) -> list[list[str]]:
-    defaults = fastest = run_peer(family, [], args)
-    best: list[str] = []
-    for flag in peer_flags(family):
-        try:
-            result = run_peer(family, [*best, flag], args)
-        except subprocess.SubprocessError as error:
-            print(f"  {family}, peer {flag}: failed with {str(error).splitlines()[-1]}", flush=True)
-            continue
-        if result.images_per_second > fastest.images_per_second:
-            best, fastest = [*best, flag], result
+    defaults = run_peer(family, [], args)
+    best = choose_flags(peer_flags(family), lambda flags: run_peer(family, flags, args).images_per_second)
     # Measured afresh and in turn, because the search's winner is partly luck and the machine drifts.
     ours, theirs = zip(
         *((run_normzoo(family, args), run_peer(family, best, args)) for _ in range(args.repeats)), strict=True

@@ -4,10 +4,11 @@ import contextlib
 import os
 import re
 import signal
+import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,3 +82,24 @@ def measure(command: Sequence[str], log: str, warm_steps: int, seconds: float) -
     first, step_seconds = min(times), (times[steady[-1]] - times[steady[0]]) / (steady[-1] - steady[0])
     extra = times[steady[0]] - times[first] - (steady[0] - first) * step_seconds
     return Measurement(BATCH / step_seconds, memory, gpu_memory, times[first] - started, max(0.0, extra))
+
+
+def choose_flags(flags: Sequence[str], speed: Callable[[list[str]], float], turns: int = 3) -> list[str]:
+    """Returns the flags that help, each tried on top of those before it.
+
+    A flag is timed in pairs of runs with and without it, in alternating order, and the median ratio decides. So neither
+    drift nor one noisy moment can drop it. A flag with which the program fails is left out.
+    """
+    chosen: list[str] = []
+    for flag in flags:
+        ratios = []
+        try:
+            for turn in range(turns):
+                speeds = {is_on: speed(chosen + [flag] * is_on) for is_on in (turn % 2 == 0, turn % 2 == 1)}
+                ratios.append(speeds[True] / speeds[False])
+        except subprocess.SubprocessError as error:
+            print(f"  {flag}: failed with {str(error).splitlines()[-1:]}", flush=True)
+            continue
+        if statistics.median(ratios) > 1:
+            chosen.append(flag)
+    return chosen
