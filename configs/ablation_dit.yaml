@@ -1,6 +1,6 @@
 # Like ablation.yaml, with a proxy of a DiT-S on images of 16 pixels.
 # Source: ours.
-# Result: validation loss 0.0676 in 82 s on one core, in bf16.
+# Result: validation loss 0.0660 in about 5 min on one core of a 2 GHz Xeon, in fp32.
 proxy: 4
 model: {name: dit_s_4_nz, img_size: 16}
 data: {name: cifar10, holdout: 2000}
