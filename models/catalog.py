@@ -21,7 +21,7 @@ from .stamp import WeightsMismatchError
 
 MODELS: dict[str, type[ZooModel]] = {}
 MAX_DEPTH = 20_000  # twice that of the deepest published network; a slip of the finger would build for hours
-_MAY_BE_ZERO = ("num_classes", "depth_token_only", "reg_tokens")
+_MAY_BE_ZERO = ("num_classes", "depth_token_only")
 _PAIRS = ("img_size", "patch_size")
 _TAGS_WITHOUT_HEAD_NORM = ("fcmae",)
 

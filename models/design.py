@@ -187,7 +187,7 @@ class Design:
         del options["norm_args"], options["slot_norms"]
         base = {name: options.pop(name) for name in BASE_OPTIONS}
         later = {name: value for name, unset in LATER_OPTIONS.items() if (value := options.pop(name)) != unset}
-        later.pop("registers", None)  # the keys show them, under timm's reg_tokens too
+        later.pop("registers", None)  # the keys show them, in timm's weights too
         norm_args = {name: value for name, value in self.norm_args.items() if not name.endswith("_init")}
         added = {"norm_args": norm_args, "slot_norms": list(self.slot_norms), **base, **later}
         return options | {"fixup_scalars": self.fixup_scalars} | {name: value for name, value in added.items() if value}

@@ -142,6 +142,8 @@ def _from_timm(name: str, value: Any) -> dict[str, Any]:
         raise OptionError(f"timm's {name} is not taken here; use {_REFUSED_TIMM_ARGUMENTS[name]}.", name)
     if name == "use_grn":
         return {"grn": value}
+    if name == "reg_tokens":
+        return {"registers": value}
     if name == "norm_layer":
         if not isinstance(value, str):
             raise OptionError(

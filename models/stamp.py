@@ -45,10 +45,14 @@ def twin_stamp(design: Design, placement: str) -> dict[str, Any]:
 def compare(saved_stamp: Mapping[str, Any], own_stamp: Mapping[str, Any]) -> list[str]:
     """Returns the differences. An option that the saved stamp lacks is one only if its absence means "not set"."""
     return [
-        f"{name} is {value!r} in the weights and {own_stamp.get(name)!r} in the model"
+        f"{name} is {_shown(name, value)} in the weights and {_shown(name, own_stamp.get(name))} in the model"
         for name, value in {**dict.fromkeys(_ABSENT_UNLESS_SET), **saved_stamp}.items()
         if own_stamp.get(name) != value
     ]
+
+
+def _shown(name: str, value: Any) -> str:
+    return repr(LATER_OPTIONS.get(name) if value is None else value)
 
 
 def refuse(differences: Collection[str]) -> None:
@@ -71,6 +75,8 @@ def reconcile(
     """Returns the tensors to load in place of `weights`. Keys of the head are left to the caller's `strict`."""
     differences = compare(saved_stamp, own_stamp)
     fitting = {key for key in weights if key in own and _shape(weights[key]) == _shape(own[key])}
+    if saved_stamp.get("residual") != own_stamp.get("residual"):  # two schemes may mean different things by one name
+        fitting = {key for key in fitting if not {"connection", "stream_ends"} & set(key.split("."))}
     unused = [key for key in weights if key not in fitting]
     unfilled = [key for key in own if key not in fitting]
     if transfer and saved_stamp.get("sigma_reparam") != own_stamp.get("sigma_reparam"):
@@ -82,7 +88,7 @@ def reconcile(
             "Transferred %d of the model's %d tensors (%s).\n  Not carried over: %s\n  Left as initialised: %s",
             len(fitting),
             len(own),
-            "; ".join(differences) or "the options are the same",
+            "; ".join(differences) or "no stamped option differs",
             summarize(unused),
             summarize(unfilled),
         )

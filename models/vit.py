@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from timm.layers import calculate_drop_path_rates, resample_abs_pos_embed
 from torch import Tensor, nn
 
@@ -17,6 +18,7 @@ from .layers.gates import Scale, gate_kind
 from .layers.mlp import Mlp
 from .layers.norms import kind_of, treats_tokens_apart
 from .layers.residual import Block, BlockPlan
+from .stamp import STAMP_KEY, decode
 from .transformer import Conditioning, Indices, Size, TransformerClassifier, with_prefix
 
 NORM_KEYS = ((r"\.norm1\.", ".attn_res.before."), (r"\.norm2\.", ".mlp_res.before."))
@@ -54,7 +56,6 @@ class VisionTransformer(TransformerClassifier):
         attn_drop_rate: float = 0.0,
         drop_path_rate: float = 0.0,
         no_embed_class: bool = False,
-        reg_tokens: int = 0,
         stem_type: str = "patch",
     ) -> None:
         design = resolve_design(self.family, options, depth, embed_dim, num_heads)
@@ -69,13 +70,7 @@ class VisionTransformer(TransformerClassifier):
             design, img_size, patch_size, in_chans, num_classes, embed_dim, num_heads, act_layer, blocks, stem_type
         )
         self.has_class_token = class_token
-        if reg_tokens and design.registers not in (0, reg_tokens):
-            raise RefusedCombinationError(
-                f"registers={design.registers} and timm's reg_tokens={reg_tokens} count the same tokens. Give one.",
-                "registers",
-                "reg_tokens",
-            )
-        self.num_reg_tokens = reg_tokens or design.registers
+        self.num_reg_tokens = design.registers
         self.num_prefix_tokens = int(class_token) + self.num_reg_tokens
         self.no_embed_class = no_embed_class and self.num_prefix_tokens > 0
         self.dynamic_img_size = dynamic_img_size
@@ -126,6 +121,30 @@ class VisionTransformer(TransformerClassifier):
     def stamp(self) -> dict[str, Any]:
         # Only where it is on, so that other models keep the stamp that they always had.
         return super().stamp() | ({"no_embed_class": True} if self.no_embed_class else {})
+
+    def adapt_pretrained(self, weights: dict[str, Any]) -> dict[str, Tensor]:
+        weights = weights.get("model", weights)
+        return super().adapt_pretrained(self._with_own_prefix_positions(weights.get("state_dict", weights)))
+
+    def _with_own_prefix_positions(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """Gives saved positions this model's class and register rows. timm would take any others for patches'."""
+        if "pos_embed" not in weights or "register_tokens" in weights:  # timm converts DINOv2's own files
+            return weights
+        counts = [weights[key].shape[1] if key in weights else 0 for key in ("cls_token", "reg_token")]
+        own_counts = [int(self.has_class_token), self.num_reg_tokens]
+        saved = decode(weights[STAMP_KEY]) if STAMP_KEY in weights else self.arguments
+        if saved.get("no_embed_class"):
+            counts = [0, 0]
+        if self.no_embed_class:
+            own_counts = [0, 0]
+        if counts == own_counts or weights["pos_embed"].shape[-1] != self.embed_dim:
+            return weights
+        *prefixes, patches = weights["pos_embed"].tensor_split([counts[0], sum(counts)], dim=1)
+        own_prefixes = self.pos_embed.detach()[:, : sum(own_counts)].to(patches).split(own_counts, dim=1)
+        kept = [
+            theirs if theirs.shape == own.shape else own for theirs, own in zip(prefixes, own_prefixes, strict=True)
+        ]
+        return weights | {"pos_embed": torch.cat([*kept, patches], dim=1)}
 
     def head_prefixes(self, weights: Mapping[str, Tensor]) -> tuple[str, ...]:
         pooling_changed = self.norm_after_pool != any(key.startswith("fc_norm.") for key in weights)
@@ -187,7 +206,7 @@ def _register_with_layerscale(name: str, size: str, gate_init: float, **defaults
 for _size in ("small", "base", "large"):
     _register_with_layerscale(f"vit_{_size}_patch14_dinov2", _size, 1e-5, patch_size=14)
     _register_with_layerscale(
-        f"vit_{_size}_patch14_reg4_dinov2", _size, 1e-5, patch_size=14, reg_tokens=4, no_embed_class=True
+        f"vit_{_size}_patch14_reg4_dinov2", _size, 1e-5, patch_size=14, registers=4, no_embed_class=True
     )
     for _pixels in (224, 384):
         _register_with_layerscale(f"deit3_{_size}_patch16_{_pixels}", _size, 1e-6, no_embed_class=True)

@@ -154,7 +154,7 @@ def test_other_options_learn(family):
         ("vit", {"residual": "siamese", "base_depth": 4}, "no plain sum"),
         ("vit", {"value_residual": True, "depth": 1}, "no second block"),
         ("vit", {"rope": True, "num_heads": 8}, "4 must divide"),
-        ("vit", {"registers": 4, "reg_tokens": 1}, "same tokens"),
+        ("vit", {"registers": 4, "reg_tokens": 1}, "both set registers"),
         ("vit", {"swiglu": True, "act_layer": "relu"}, "takes the place"),
         ("vit", {"sigma_reparam": True, "init": "fixup"}, "divide by its norm"),
         ("vit", {"patch_norm": True, "stem_type": "conv"}, "across their borders"),

@@ -193,3 +193,31 @@ def test_the_base_class_is_the_plain_sum(own_registries):
     assert_close(*(model(images()) for model in models))
     with pytest.raises(ValueError, match=r"subclass of normzoo\.Connection"):
         normzoo.register_residual("other")(torch.nn.Identity)
+
+
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({"expand": lambda self, x: [x]}, "not list"),
+        ({"forward": lambda self, x, branch: None}, "not NoneType"),
+        ({"expand": lambda self, x: (x,), "forward": lambda self, x, branch: (branch(x[0]),)}, "needs a reduce"),
+    ],
+)
+def test_mistakes_in_a_users_scheme_are_named(methods, message, own_registries):
+    normzoo.register_residual("mine")(type("Mine", (normzoo.Connection,), methods))
+    with pytest.raises(TypeError, match=message):
+        tiny("vit", residual="mine")(images())
+
+
+def test_an_ordinary_layer_called_mixing_is_not_probed(own_registries):
+    @normzoo.register_residual("mine")
+    class Mine(normzoo.Connection):
+        def __init__(self, site):
+            super().__init__(site)
+            self.mixing = torch.nn.Linear(site.dim, site.dim)
+
+        def forward(self, x, branch):
+            return self.mixing(x) + branch(x)
+
+    found = normzoo.Monitor(tiny("vit", residual="mine")).measure(images())
+    assert "monitor/stream_rms" in found and "monitor/mixing_gain" not in found

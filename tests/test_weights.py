@@ -117,3 +117,41 @@ def test_a_new_pooling_survives_saving():
     model.reset_classifier(3, "avg")
     save(model)
     assert torch.equal(timm.create_model("local-dir:saved", pretrained=True)(images()), model(images()))
+
+
+@pytest.mark.parametrize(
+    ("saved", "own"),
+    [
+        ({}, {"registers": 3}),  # 5 positions less 4 prefixes would pass for a grid of one patch
+        ({"registers": 5}, {}),
+        ({"registers": 2}, {"registers": 1}),
+        ({}, {"class_token": False, "global_pool": "avg"}),
+        ({"no_embed_class": True}, {"registers": 2}),
+        ({"registers": 2}, {"no_embed_class": True}),
+    ],
+)
+def test_patches_keep_their_positions_when_other_tokens_come_or_go(saved, own):
+    source = randomize(tiny("vit", **saved))
+    loading = {"pretrained": True, "pretrained_cfg_overlay": {"file": save(source), "num_classes": 5}, **own}
+    with pytest.raises(WeightsMismatchError):
+        tiny("vit", **loading)
+    model = tiny("vit", transfer=True, **loading)
+    assert torch.equal(model.pos_embed[:, -4:], source.pos_embed[:, -4:])
+    if not {"class_token", "no_embed_class"} & {*saved, *own}:
+        assert torch.equal(model.pos_embed[:, 0], source.pos_embed[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("given", "count"), [({}, 4), ({"registers": 0}, 0), ({"registers": 2}, 2), ({"reg_tokens": 1}, 1)]
+)
+def test_registers_replace_the_twins(given, count):
+    model = timm.create_model("vit_small_patch14_reg4_dinov2_nz", depth=1, img_size=28, **given)
+    assert model.design.registers == count and model.forward_features(torch.zeros(1, 3, 28, 28)).shape[1] == 5 + count
+
+
+def test_one_schemes_weights_are_not_transferred_as_anothers():
+    source, model = randomize(tiny("vit", residual="hyper-connections")), tiny("vit", residual="mhc", transfer=True)
+    before = model.blocks[0].attn_res.connection.mix.clone()
+    model.load_state_dict(source.state_dict())
+    assert torch.equal(model.blocks[0].attn_res.connection.mix, before)
+    assert torch.equal(model.blocks[0].attn.qkv.weight, source.blocks[0].attn.qkv.weight)

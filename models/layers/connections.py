@@ -76,6 +76,10 @@ class Connection(nn.Module):
         Args:
             streams: Those after any sublayer.
         """
+        if isinstance(streams, tuple):
+            raise TypeError(
+                f"{type(self).__name__} has a tuple of streams, so it needs a reduce that makes one tensor."
+            )
         return streams
 
     def final_read(self, site: ConnectionSite) -> nn.Module | None:
@@ -85,6 +89,15 @@ class Connection(nn.Module):
             site: That of the stack's last sublayer.
         """
         return None
+
+
+def checked_streams(streams: Streams) -> Streams:
+    """Refuses a container that can change: gradient checkpointing would run a block again on what came after it."""
+    if streams is None or isinstance(streams, list | dict):
+        raise TypeError(
+            f"A residual scheme's expand and forward must return a tensor or a tuple, not {type(streams).__name__}."
+        )
+    return streams
 
 
 Scheme = TypeVar("Scheme", bound=type[Connection])

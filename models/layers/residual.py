@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..design import Design
 from .conditioning import Modulation, modulate
-from .connections import Carried, Connection, Streams
+from .connections import Carried, Connection, Streams, checked_streams
 from .gates import GATES, create_gate
 from .placements import Slots
 from .spectral import SpectralLinear, checkpoint_contexts
@@ -147,7 +147,7 @@ class Residual(nn.Module):
             return results
 
         if self.connection is not None:
-            return self.connection(x, lambda read: functools.reduce(operator.add, updates(read)))
+            return checked_streams(self.connection(x, lambda read: functools.reduce(operator.add, updates(read))))
         kept = x[:, :1] if first_token_only else x
         return self.sum(functools.reduce(operator.add, updates(x), kept if self.skip == 1 else kept * self.skip))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .connections import ARGUMENTS, Carried, Connection, ConnectionSite
+from .connections import ARGUMENTS, Carried, Connection, ConnectionSite, checked_streams
 from .residual import Block
 from .schemes import RESIDUALS
 
@@ -37,7 +37,7 @@ class StreamEnds(nn.Module):
     def expand(self, x: Tensor) -> Any:
         if self.is_plain:
             return x
-        return Carried(self._connections[0].expand(x) if self._connections else x, None)
+        return Carried(checked_streams(self._connections[0].expand(x)) if self._connections else x, None)
 
     def reduce(self, carried: Any) -> Tensor:
         if self.is_plain:

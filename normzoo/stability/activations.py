@@ -100,7 +100,7 @@ class _Recorder(TorchFunctionMode):
         for module in block.modules():
             if isinstance(module, Residual):
                 hooks.enter_context(module.register_forward_pre_hook(self.set_stream))
-                if (mixing := getattr(module.connection, "mixing", None)) is not None:
+                if isinstance(mixing := getattr(module.connection, "mixing", None), nn.Identity):
                     after(mixing, lambda _, mix, unit=module: self.mixing(mix, unit.opens_stack))  # type: ignore[misc]
             elif isinstance(module, DynamicTanh):
                 after(module, lambda inputs, _, norm=module: self.saturation(norm, inputs[0]))  # type: ignore[misc]
