@@ -93,7 +93,7 @@ class Connection(nn.Module):
 
 def checked_streams(streams: Streams) -> Streams:
     """Refuses a container that can change: gradient checkpointing would run a block again on what came after it."""
-    if streams is None or isinstance(streams, list | dict):
+    if streams is None or isinstance(streams, (list, dict)):  # torch.compile cannot trace list | dict
         raise TypeError(
             f"A residual scheme's expand and forward must return a tensor or a tuple, not {type(streams).__name__}."
         )
