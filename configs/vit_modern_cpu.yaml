@@ -1,6 +1,6 @@
 # A small ViT with a convolutional stem, q/k norms, SwiGLU, RoPE and value residuals, on CIFAR-10, in minutes on a CPU.
 # Source: ours.
-# Result: 85.8% test accuracy in 20 min 12 s on 2 slow cores in fp32, where it is quicker than vit_cpu (docs/results.md).
+# Result: 86.1% test accuracy in 9 min 28 s on 2 cores without bf16, where vit_cpu takes 14 min 37 s (docs/results.md).
 extends: vit_cpu.yaml
 model:
   patch_size: 8
