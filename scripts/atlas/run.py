@@ -6,7 +6,7 @@ It is the study's `normzoo compare`, except that a config with a row in any of t
 import argparse
 from pathlib import Path
 
-from studies import STUDIES, Study
+from studies import STUDIES, UNFINISHED, Study
 from trial_files import Row, as_result, as_row, config_hash, read_rows, write_rows
 
 from normzoo.config.layers import Layer
@@ -14,6 +14,7 @@ from normzoo.experiments.comparison import ComparisonRun, Paused
 from normzoo.runs.results import Result
 
 SAVE_EVERY = 10  # trials
+ALL = STUDIES | UNFINISHED
 
 
 class RecordedComparison(ComparisonRun):
@@ -22,7 +23,7 @@ class RecordedComparison(ComparisonRun):
         self.study, self.asked = study, dict[str, Row]()
 
     def train_round(self, by_arm: list[tuple[int, Layer]], phase: str, trials_left: int) -> list[Result]:
-        known = {row["config_hash"]: row for study in STUDIES.values() for row in read_rows(study.csv)}
+        known = {row["config_hash"]: row for study in ALL.values() for row in read_rows(study.csv)}
         hashes = [config_hash(trial.record) for trial in self.plan_round(by_arm).trials]
         missing = [cell for cell, key in zip(by_arm, hashes, strict=True) if key not in known]
         while True:
@@ -49,12 +50,12 @@ class RecordedComparison(ComparisonRun):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="+", choices=STUDIES)
+    parser.add_argument("studies", nargs="+", choices=ALL)
     parser.add_argument("--out", type=Path, default=Path("runs/atlas"), help="for the trials' run folders")
     parser.add_argument("--workers", type=int)
     args = parser.parse_args()
     for name in args.studies:
-        comparison = RecordedComparison(STUDIES[name], args.out.absolute() / name, args.workers)
+        comparison = RecordedComparison(ALL[name], args.out.absolute() / name, args.workers)
         comparison.state_cost()
         try:
             comparison.tune_and_score()

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "docs/atlas"
 LINEAR, COSTS = FOLDER / "linear.csv", FOLDER / "costs.csv"
 BASELINE = "Pre-norm"
+_FP32 = "--train.precision=fp32"
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Study:
     tune: dict[str, list[str]] = field(default_factory=dict)
     search: str = "unbroken"
     config: str = "ablation_vit.yaml"
-    overrides: tuple[str, ...] = ("--train.precision=fp32",)
+    overrides: tuple[str, ...] = (_FP32,)
 
     @property
     def csv(self) -> Path:
@@ -104,6 +105,25 @@ STREAMS = Study(
     | {LONGER: f"{_RECIPE} train.steps=1200"},
 )
 
+CONVNEXT = Study(
+    "convnext",
+    {
+        "ConvNeXt": "model.norm=layernorm",
+        "ConvNeXt, BatchNorm": "model.norm=batchnorm",
+        "ConvNeXt, no downsampling norms": "model.downsample_norm=false",
+    },
+    config="ablation_convnext.yaml",
+)
+
+_CONDITIONINGS = ("adaLN-Zero", "adaLN")
+DIT = Study(
+    "dit",
+    {name: f"model.conditioning={name.lower()}" for name in _CONDITIONINGS},
+    search="near",
+    config="ablation_dit.yaml",
+    overrides=(_FP32, "--optim.lr=1e-3"),
+)
+
 _ONE_LR = "model.embed_norm=none optim.stem_lr_factor=1 optim.head_lr_factor=1"  # which gives ablation.yaml
 CONTROLS = Study(
     "controls",
@@ -115,7 +135,27 @@ CONTROLS = Study(
     },
     search="near",
 )
+
+# Each search starts at the learning rate that the arm chose at width 64.
+_FINDING_ARMS = {
+    NORMED_BASELINE: _RECIPE,
+    "Post-norm": PLACEMENTS["Post-norm"],
+    "LayerScale": f"{GATES.arms['LayerScale']} optim.lr=1.25e-4",
+    "One block": CONTROLS.arms["One block"],
+}
+
+
+def _rung(name: str, *overrides: str) -> Study:
+    return Study(name, _FINDING_ARMS, search="near", overrides=(_FP32, *overrides))
+
+
+TINY = _rung("tiny", "--data.name=tiny-imagenet", "--data.classes=10", "--data.holdout=1000", "--model.img_size=32")
+WIDE = _rung("wide", "--proxy=1.5")
+LONG = _rung("long", "--train.steps=9600")
+RUNGS = {"Tiny ImageNet": TINY, "Width 256": WIDE, "9,600 steps": LONG}
+
 STUDIES = {study.name: study for study in (WARMUP, GATES, NORMS, ATTENTION, STREAMS, CONTROLS)}
+UNFINISHED = {study.name: study for study in (CONVNEXT, DIT, TINY, WIDE, LONG)}  # which the page has no results of
 
 
 class Design(NamedTuple):
@@ -131,3 +171,9 @@ DESIGNS = [Design(name, WARMUP, BASELINE if name in _PLAIN else NORMED_BASELINE)
 DESIGNS += [Design(name, study, study.baseline) for study in (GATES, NORMS) for name in list(study.arms)[1:]]
 DESIGNS += [Design(name, STREAMS, STREAMS.baseline) for name in SCHEMES]
 DESIGNS += [Design(name, ATTENTION, ATTENTION.baseline) for name in ATTENTION.arms]
+
+FINDINGS = [
+    Design("Post-norm", WARMUP, NORMED_BASELINE),
+    Design("LayerScale", GATES, GATES.baseline),
+    Design("One block", CONTROLS, CONTROLS.baseline),
+]

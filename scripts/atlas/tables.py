@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable
 
-from studies import BASELINE, COSTS, DESIGNS, LINEAR, STUDIES, Study, without_warmup
+from studies import BASELINE, COSTS, DESIGNS, FINDINGS, LINEAR, RUNGS, STUDIES, Design, Study, without_warmup
 from trial_files import Row, read_rows, read_study
 
 from normzoo.models.description import text_table
 from normzoo.reports.analysis import Analysis, ArmAnalysis
+from normzoo.reports.ladder import trend
 from normzoo.reports.sweep_tables import Table, arm_table, format_interval, format_percent
-from normzoo.reports.verdicts import DEFAULT_MARGIN, Verdict, judge
+from normzoo.reports.verdicts import DEFAULT_MARGIN, Verdict, estimate, judge
 
 SCALE = "width 64, 600 steps"
 README_ARMS = {BASELINE: "pre-ln", "Post-norm": "post-ln", "DeepNorm": "deepnorm", "KEEL": "keel"}
@@ -45,8 +46,8 @@ def _difference(verdict: Verdict | None) -> str:
 
 def _judged(ours: ArmAnalysis, theirs: ArmAnalysis, comparisons: int) -> str:
     assert ours.final and theirs.final
-    differences = list(ours.final.differences_from(theirs.final).values())
-    return _difference(judge(differences, comparisons, DEFAULT_MARGIN * theirs.final.mean))
+    by_seed = ours.final.differences_from(theirs.final)
+    return _difference(judge(list(by_seed.values()), comparisons, DEFAULT_MARGIN * theirs.final.mean))
 
 
 def _cost_of_no_warmup(name: str, arms: dict[str, ArmAnalysis]) -> str:
@@ -99,6 +100,36 @@ def study_table(study: Study) -> str:
     return Table("", rows).markdown()
 
 
+def differences(design: Design) -> dict[int, float]:
+    """Returns, by seed, its loss less its baseline's."""
+    arms = arms_of(read_study(design.study))
+    ours, theirs = arms[design.name].final, arms[design.baseline].final
+    assert ours and theirs
+    return ours.differences_from(theirs)
+
+
+def on_rungs(finding: Design) -> dict[str, dict[int, float]]:
+    """Returns its differences on each rung that has been run."""
+    done = {title: rung for title, rung in RUNGS.items() if rung.name in STUDIES}
+    return {title: differences(Design(finding.name, rung, rung.baseline)) for title, rung in done.items()}
+
+
+def trends_table() -> str:
+    def interval(by_seed: dict[int, float]) -> str:
+        difference = estimate(list(by_seed.values()))
+        assert difference
+        return f"{difference.mean:+.3f} ± {difference.margin:.3f}"
+
+    rows = []
+    for finding in FINDINGS:
+        first = differences(finding)
+        row = {"Δ loss of": finding.name, SCALE.capitalize(): interval(first)} | dict.fromkeys(RUNGS, "not run")
+        rows.append(
+            row | {title: f"{interval(own)}, {trend([first, own])}" for title, own in on_rungs(finding).items()}
+        )
+    return Table("", rows).markdown()
+
+
 def readme_example() -> str:
     """Returns the table that `compare` prints for the presets among the first study's arms."""
     table = arm_table(read_study(STUDIES["warmup"], README_ARMS))
@@ -109,6 +140,7 @@ def with_current_parts(page: str) -> str:
     """A table or a block of code follows a comment that names it."""
     parts: dict[str, Callable[[str], str]] = {
         "designs": lambda _: designs_table(),
+        "trends": lambda _: trends_table(),
         "example": lambda _: readme_example(),
         "table": lambda name: study_table(STUDIES[name]),
         "command": lambda name: f"```sh\n{STUDIES[name].command}\n```",
