@@ -98,6 +98,20 @@ def test_it_says_when_a_preset_removes_an_option_of_the_config(options, where, c
     assert notes == [f"A preset removes the config's model.embed_norm=layernorm from {where}"] * bool(where)
 
 
+def test_the_cost_is_stated_for_data_of_unknown_size(cli):
+    command = ["compare", "--config=ablation_vit", NORMS, "--dry-run", "--data.name=tiny-imagenet", "--data.classes=10"]
+    command += ["--model.depth=1"]
+    in_steps = cli(*command)
+    assert "of up to 600 updates, " in in_steps and in_steps.splitlines()[1] in cli(*command, "--data.train_size=640")
+    assert "of up to 3 epochs, whose FLOPs depend on" in cli(*command, "--train.epochs=3")
+
+
+def test_the_proxys_share_of_flops_is_the_first_arms(cli):
+    command = ["compare", "--config=ablation_vit", "--dry-run"]
+    notes = [cli(*command, f"--vary=model.depth={depths}").splitlines()[0] for depths in ("12,11", "12,1", "1,2")]
+    assert notes[0] == notes[1] != notes[2]
+
+
 def test_another_key_is_tuned_for_each_arm(cli, trained):
     cli(*COMMAND, NORMS, "--tune=optim.warmup_steps=2,4")
     arms = normzoo.load_sweep("out").arms

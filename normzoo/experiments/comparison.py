@@ -96,10 +96,9 @@ class ComparisonRun:
         for note in self._first.notes():
             say(note)
         count = len(self.arms) * question.budget
-        steps, flops = max(trial.steps for trial in trials), fmean(_flops(trial) for trial in trials) * count
-        length = f" of up to {steps:,} updates, {flops:.2g} FLOPs in all" if steps and flops else ""
+        length = _length(trials, count)
         say(
-            f"Comparing {len(self.arms)} arms in at most {count} trials{length}: for each arm up to "
+            f"Comparing {len(self.arms)} arms in at most {count} trials {length}: for each arm up to "
             f"{question.budget - question.seeds} to tune it, and {question.seeds} on fresh seeds.\nFolder: {self.out}"
         )
 
@@ -214,6 +213,15 @@ class ComparisonRun:
         file = shlex.quote(str(path))
         say(f"Round {self._round} has {len(cells)} trials to run. When they have ended, run this command again.")
         say(f"  In a Slurm array: normzoo sweep {file} --shard I/N\n  With agents: wandb sweep {file}")
+
+
+def _length(trials: list[Trial], count: int) -> str:
+    """Says how long such trials are, and what `count` of them cost, as far as that is known without the data."""
+    if epochs := [trial.plan.config.train.epochs or 0 for trial in trials if not trial.steps]:
+        return f"of up to {max(epochs):g} epochs, whose FLOPs depend on the size of the data"
+    flops = [_flops(trial) for trial in trials]
+    total = f", {fmean(flops) * count:.2g} FLOPs in all" if all(flops) else ""
+    return f"of up to {max(trial.steps for trial in trials):,} updates{total}"
 
 
 def _flops(trial: Trial) -> float:

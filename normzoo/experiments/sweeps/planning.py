@@ -37,7 +37,7 @@ class Trial:
     plan: Plan
     folder: RunFolder
     record: TrialRecord
-    steps: int  # 0 until the data's size is known
+    steps: int  # of a run in epochs, 0 until the data's size is known
 
     @property
     def label(self) -> str:
@@ -146,7 +146,7 @@ class SweepPlan:
                 if trials[meaning].folder.config.exists() or not RunFolder(path).config.exists():
                     continue  # else this spelling is the one that has run
             plan = replace(plan, config=plan.config.model_copy(update={"out": str(path)}))
-            trials[meaning] = Trial(cell, plan, RunFolder(path), record, 0)
+            trials[meaning] = Trial(cell, plan, RunFolder(path), record, plan.config.train.steps or 0)
         # Seed by seed, so that a sweep that is cut short has whole grids.
         return sorted(trials.values(), key=lambda trial: trial.plan.config.seed)
 
@@ -224,8 +224,10 @@ class SweepPlan:
         ]
 
     def _proxy_notes(self) -> list[str]:
-        examples = {trial.plan.config.proxy: trial.plan for trial in self.trials}
-        return [f"With proxy={factor:g}, a trial is {plan.proxy}." for factor, plan in examples.items() if plan.proxy]
+        firsts: dict[float, Plan] = {}
+        for trial in self.trials:
+            firsts.setdefault(trial.plan.config.proxy, trial.plan)
+        return [f"With proxy={factor:g}, a trial is {plan.proxy}." for factor, plan in firsts.items() if plan.proxy]
 
     def packed_plugins(self) -> bytes:
         """Returns, for the workers, the plug-ins that the trials use and no `imports` would register there."""
