@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize, SymLogNorm
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatterSciNotation, LogLocator
 
 # Okabe and Ito's palette, without its yellow. Line styles tell the runs apart as well.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -77,6 +78,13 @@ def label_axes(axes: Axes, x: str, y: str, may_be_log: bool = True) -> None:
     axes.grid(alpha=0.25)
     if may_be_log and spans_decades(np.concatenate([np.asarray(line.get_ydata(), dtype=float) for line in axes.lines])):
         axes.set_yscale("log")
+
+
+def set_log_x(axes: Axes) -> None:
+    """Labels a short axis at 1, 2 and 5, where matplotlib's own labels would run into each other."""
+    axes.set_xscale("log")
+    axes.xaxis.set_minor_locator(LogLocator(subs=(2, 5)))
+    axes.xaxis.set_minor_formatter(LogFormatterSciNotation(minor_thresholds=(1, math.inf)))
 
 
 def add_legend(figure: Figure, names: Sequence[str], lines: Sequence[Any]) -> None:

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..runs.records import by_block, probes_in
 from ..stability.probes import probe_title
-from .drawing import add_legend, colour_scale, create_panels, fix_margins, label_axes, styles
+from .drawing import add_legend, colour_scale, create_panels, fix_margins, label_axes, set_log_x, styles
 from .runs import RunRecord
 
 _BOUNDED = ("attn_entropy", "dyt_saturation", "token_similarity")
@@ -119,7 +119,7 @@ def inspection_figure(variants: Mapping[str, dict[str, Any]]) -> Figure:
             if ramp["breaks_at"]:
                 axes.axvline(ramp["breaks_at"], **style | {"linewidth": 0.7})
         label_axes(axes, "learning rate (vertical: breaks)", "training loss, smoothed", may_be_log=False)
-        axes.set_xscale("log")
+        set_log_x(axes)
         if finite := [ramp["smoothed_losses"] for ramp in ramps if math.isfinite(ramp["losses"][0])]:
             axes.set_ylim(0.95 * min(map(min, finite)), 1.25 * max(losses[0] for losses in finite))
     add_legend(figure, list(variants), panels[0].lines)

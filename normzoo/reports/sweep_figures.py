@@ -17,7 +17,7 @@ from ..runs.trials import label
 from ..stability.probes import PROBES, probe_title
 from .analysis import Analysis, ArmAnalysis
 from .curves import Curve, Point
-from .drawing import COLOURS, add_legend, create_panels, label_axes, spans_decades, styles
+from .drawing import COLOURS, add_legend, create_panels, label_axes, set_log_x, spans_decades, styles
 
 MAX_ARMS = 28
 _MAX_PANELS = 9
@@ -69,7 +69,8 @@ def lr_figure(analysis: Analysis) -> Figure | None:
             lines[name] = draw_curve(axes, curve.points, style_of[name])
         label_axes(axes, "learning rate", "final validation loss", may_be_log=False)
         axes.set_title(title, fontsize=10, parse_math=False)
-        axes.set_xscale("log" if min(point.lr for point in points) > 0 else "linear")
+        if min(point.lr for point in points) > 0:
+            set_log_x(axes)
         axes.set_yscale("log" if spans_decades(losses) else "linear")
         if axes is not all_axes[0]:
             axes.sharex(all_axes[0])
