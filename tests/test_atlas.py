@@ -103,3 +103,15 @@ def test_the_panel_of_training_time_shows_each_arms_mean_loss_at_its_cost(script
     lines = script("figures").streams().axes[1].lines
     assert [line.get_xdata()[0] for line in lines] == pytest.approx(times)
     assert [line.get_ydata()[0] for line in lines] == pytest.approx(list(losses.mean()))
+
+
+def test_the_flip_on_tiny_imagenet_is_that_of_paired_t_intervals():
+    row = next(line for line in PAGE.splitlines() if line.startswith("| Post-norm | +"))
+    signs = []
+    for name in ("warmup", "tiny"):
+        trials = pd.read_csv(ROOT / f"docs/atlas/{name}.csv").query("seed > 0")
+        losses = trials.pivot(index="seed", columns="arm", values="val/loss")
+        low, high = stats.ttest_rel(losses["Post-norm"], losses["Pre-norm + embedding norm"]).confidence_interval()
+        assert f"{(high + low) / 2:+.3f} ± {(high - low) / 2:.3f}" in row
+        signs.append((low > 0, high > 0))
+    assert signs == [(True, True), (False, False)] and "flips" in row

@@ -1,6 +1,7 @@
 """The atlas's figures, one for each study."""
 
 from collections.abc import Mapping
+from itertools import islice
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,21 +10,27 @@ from matplotlib.ticker import MaxNLocator
 from studies import (
     ATTENTION,
     CONTROLS,
+    CONVNEXT,
+    DIT,
+    FINDINGS,
     GATES,
     LONGER,
     NORMED_BASELINE,
     NORMS,
     PLACEMENTS,
     STREAMS,
+    TINY,
     WARMUP,
+    Study,
     without_warmup,
 )
-from tables import arms_of, linear_floor, step_times
+from tables import arms_of, differences, linear_floor, on_rungs, step_times
 from trial_files import read_study
 
 from normzoo.reports.analysis import ArmAnalysis
-from normzoo.reports.drawing import add_legend, create_panels, label_axes, styles
+from normzoo.reports.drawing import COLOURS, add_legend, create_panels, label_axes, set_log_x, styles
 from normzoo.reports.sweep_figures import draw_curve
+from normzoo.reports.verdicts import estimate
 from normzoo.runs.records import by_block
 
 
@@ -31,7 +38,8 @@ def _loss_by_lr(axes: Axes, arms: Mapping[str, ArmAnalysis], title: str) -> list
     """Draws the tuning seed's ladders, and returns their lines."""
     lines = [draw_curve(axes, arm.curve.points, style) for arm, style in zip(arms.values(), styles(), strict=False)]
     label_axes(axes, "learning rate", "held-out loss", may_be_log=False)
-    axes.set(xscale="log", title=title)
+    axes.set(title=title)
+    set_log_x(axes)
     return lines
 
 
@@ -53,7 +61,7 @@ def _probe_by_lr(axes: Axes, arms: Mapping[str, ArmAnalysis], probe: str, title:
         if largest := {lr: max(values.values()) for lr, values in blocks.items() if values}:
             axes.plot(list(largest), list(largest.values()), marker=".", **style)
     label_axes(axes, "learning rate", title)
-    axes.set(xscale="log")
+    set_log_x(axes)
 
 
 def _loss_by_time(axes: Axes, arms: Mapping[str, ArmAnalysis], times: Mapping[str, float]) -> None:
@@ -61,6 +69,20 @@ def _loss_by_time(axes: Axes, arms: Mapping[str, ArmAnalysis], times: Mapping[st
         assert arm.final and arm.final.loss
         axes.errorbar(times[name], arm.final.loss.mean, arm.final.loss.margin, marker="o", color=style["color"])
     label_axes(axes, "training time / pre-norm's", "held-out loss", may_be_log=False)
+
+
+def _differences_by_rung(axes: Axes) -> None:
+    """Draws each finding's mean difference and its interval, over a dot for each seed."""
+    for index, (finding, style) in enumerate(zip(FINDINGS, islice(styles(), 1, None), strict=False)):
+        rungs = {Study.data: differences(finding)} | on_rungs(finding)
+        for place, by_seed in enumerate(rungs.values()):
+            x, difference = place + 0.2 * (index - 1), estimate(list(by_seed.values()))
+            assert difference
+            axes.plot([x + 0.04] * len(by_seed), list(by_seed.values()), ".", color=style["color"], alpha=0.4)
+            axes.errorbar(x, difference.mean, difference.margin, marker="o", color=style["color"])
+    axes.axhline(0, color=COLOURS[0], linewidth=1.4)
+    label_axes(axes, "", "loss less pre-norm's", may_be_log=False)
+    axes.set_xticks(range(len(rungs)), rungs)
 
 
 def _mark_floor(axes: Axes) -> None:
@@ -122,6 +144,21 @@ def streams() -> Figure:
     return figure
 
 
+def convnext() -> Figure:
+    arms = arms_of(read_study(CONVNEXT))
+    figure, (right,) = _start_figure(arms, 2, height=3.2, width=4.8)
+    _probe_by_block(right, arms, "stream_rms", "stream's RMS")
+    return figure
+
+
+def dit() -> Figure:
+    arms = arms_of(read_study(DIT))
+    figure, (left, right) = create_panels(2, height=3.2, width=4.8)
+    add_legend(figure, list(arms), _loss_by_lr(left, arms, ""))
+    _probe_by_block(right, arms, "branch_ratio_mlp", "MLP's output / stream")
+    return figure
+
+
 def controls() -> Figure:
     arms = arms_of(read_study(CONTROLS))
     figure, (axes,) = create_panels(1, height=3.2, width=7.5)
@@ -129,4 +166,12 @@ def controls() -> Figure:
     return figure
 
 
-FIGURES = {draw.__name__: draw for draw in (warmup, gates, norms, attention, streams, controls)}
+def tiny() -> Figure:
+    arms = arms_of(read_study(TINY))
+    figure, (left, right) = create_panels(2, height=3.2, width=4.8)
+    add_legend(figure, list(arms), _loss_by_lr(left, arms, "Tiny ImageNet"))
+    _differences_by_rung(right)
+    return figure
+
+
+FIGURES = {draw.__name__: draw for draw in (warmup, gates, norms, attention, streams, controls, tiny)}

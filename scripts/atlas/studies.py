@@ -23,6 +23,9 @@ class Study:
     search: str = "unbroken"
     config: str = "ablation_vit.yaml"
     overrides: tuple[str, ...] = (_FP32,)
+    scale: str = "width 64, 600 steps"
+    data: str = "CIFAR-10"
+    decimals: int = 3  # of a loss
 
     @property
     def csv(self) -> Path:
@@ -113,6 +116,7 @@ CONVNEXT = Study(
         "ConvNeXt, no downsampling norms": "model.downsample_norm=false",
     },
     config="ablation_convnext.yaml",
+    scale="width 16 to 128, 600 steps",
 )
 
 _CONDITIONINGS = ("adaLN-Zero", "adaLN")
@@ -122,6 +126,8 @@ DIT = Study(
     search="near",
     config="ablation_dit.yaml",
     overrides=(_FP32, "--optim.lr=1e-3"),
+    scale="width 96, 600 steps",
+    decimals=4,
 )
 
 _ONE_LR = "model.embed_norm=none optim.stem_lr_factor=1 optim.head_lr_factor=1"  # which gives ablation.yaml
@@ -145,17 +151,18 @@ _FINDING_ARMS = {
 }
 
 
-def _rung(name: str, *overrides: str) -> Study:
-    return Study(name, _FINDING_ARMS, search="near", overrides=(_FP32, *overrides))
+def _rung(name: str, *overrides: str, data: str = Study.data) -> Study:
+    return Study(name, _FINDING_ARMS, search="near", overrides=(_FP32, *overrides), data=data)
 
 
-TINY = _rung("tiny", "--data.name=tiny-imagenet", "--data.classes=10", "--data.holdout=1000", "--model.img_size=32")
+_TEN_CLASSES = ("--data.name=tiny-imagenet", "--data.classes=10", "--data.holdout=1000", "--model.img_size=32")
+TINY = _rung("tiny", *_TEN_CLASSES, data="Tiny ImageNet")
 WIDE = _rung("wide", "--proxy=1.5")
 LONG = _rung("long", "--train.steps=9600")
 RUNGS = {"Tiny ImageNet": TINY, "Width 256": WIDE, "9,600 steps": LONG}
 
-STUDIES = {study.name: study for study in (WARMUP, GATES, NORMS, ATTENTION, STREAMS, CONTROLS)}
-UNFINISHED = {study.name: study for study in (CONVNEXT, DIT, TINY, WIDE, LONG)}  # which the page has no results of
+STUDIES = {study.name: study for study in (WARMUP, GATES, NORMS, ATTENTION, STREAMS, CONTROLS, TINY)}
+UNFINISHED = {study.name: study for study in (CONVNEXT, DIT, WIDE, LONG)}  # which the page has no results of
 
 
 class Design(NamedTuple):
@@ -164,6 +171,7 @@ class Design(NamedTuple):
     name: str
     study: Study
     baseline: str
+    timed_against: str = BASELINE
 
 
 _PLAIN = list(PLACEMENTS)[: list(PLACEMENTS).index(NORMED_BASELINE)]

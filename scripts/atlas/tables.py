@@ -10,9 +10,8 @@ from normzoo.models.description import text_table
 from normzoo.reports.analysis import Analysis, ArmAnalysis
 from normzoo.reports.ladder import trend
 from normzoo.reports.sweep_tables import Table, arm_table, format_interval, format_percent
-from normzoo.reports.verdicts import DEFAULT_MARGIN, Verdict, estimate, judge
+from normzoo.reports.verdicts import DEFAULT_MARGIN, Estimate, Verdict, estimate, judge
 
-SCALE = "width 64, 600 steps"
 README_ARMS = {BASELINE: "pre-ln", "Post-norm": "post-ln", "DeepNorm": "deepnorm", "KEEL": "keel"}
 
 
@@ -20,8 +19,8 @@ def arms_of(analysis: Analysis) -> dict[str, ArmAnalysis]:
     return {arm.name: arm for arm in analysis.arms}
 
 
-def linear_floor() -> Row:
-    return min(read_rows(LINEAR), key=lambda row: float(row["val/loss"]))
+def linear_floor(data: str = Study.data) -> Row:
+    return min((row for row in read_rows(LINEAR) if row["data"] == data), key=lambda row: float(row["val/loss"]))
 
 
 def step_times() -> dict[str, float]:
@@ -32,28 +31,44 @@ def _lr(value: float) -> str:
     return re.sub(r"\.?0*e-0", "e-", f"{value:.2e}")
 
 
-def _usable(arm: ArmAnalysis) -> str:
+def _usable(arm: ArmAnalysis, study: Study) -> str:
+    if study.search != "unbroken":
+        return ""
     usable = arm.curve.usable
     return f"{_lr(usable[0].lr)} to {_lr(usable[-1].lr)}" if usable else "none"
 
 
-def _difference(verdict: Verdict | None) -> str:
+def _signed(difference: Estimate, decimals: int) -> str:
+    return f"{difference.mean:+.{decimals}f} ± {difference.margin:.{decimals}f}"
+
+
+def _difference(verdict: Verdict | None, decimals: int) -> str:
     if verdict is None:
         return ""
-    text = f"{verdict.difference.mean:+.3f} ± {verdict.difference.margin:.3f}"
+    text = _signed(verdict.difference, decimals)
     return f"**{text}**" if verdict.word in ("better", "worse") else text
 
 
-def _judged(ours: ArmAnalysis, theirs: ArmAnalysis, comparisons: int) -> str:
+def _judged(ours: ArmAnalysis, theirs: ArmAnalysis, comparisons: int, decimals: int = Study.decimals) -> str:
     assert ours.final and theirs.final
     by_seed = ours.final.differences_from(theirs.final)
-    return _difference(judge(list(by_seed.values()), comparisons, DEFAULT_MARGIN * theirs.final.mean))
+    return _difference(judge(list(by_seed.values()), comparisons, DEFAULT_MARGIN * theirs.final.mean), decimals)
 
 
 def _cost_of_no_warmup(name: str, arms: dict[str, ArmAnalysis]) -> str:
     if without_warmup(name) not in arms:
         return ""
     return _judged(arms[without_warmup(name)], arms[name], sum(without_warmup(each) in arms for each in arms))
+
+
+def _checked_up_to(design: Design) -> str:
+    notes = [
+        f"{trend([differences(finding), own])} on {title}"
+        for finding in FINDINGS
+        if finding.name == design.name
+        for title, own in on_rungs(finding).items()
+    ]
+    return "; ".join([design.study.scale, *notes])
 
 
 def designs_table() -> str:
@@ -63,15 +78,16 @@ def designs_table() -> str:
         arms = by_study[design.study.name]
         arm, baseline = arms[design.name], arms[design.baseline]
         assert arm.final
+        difference = "baseline" if arm is baseline else _judged(arm, baseline, len(arms) - 1, design.study.decimals)
         rows.append(
             {
                 "Design": design.name,
-                "Δ loss": "baseline" if arm is baseline else _judged(arm, baseline, len(arms) - 1),
+                "Δ loss": difference,
                 "Accuracy": format_percent(arm.final.top1),
-                "Usable lr": _usable(arm),
+                "Usable lr": _usable(arm, design.study),
                 "Δ loss without warmup": _cost_of_no_warmup(design.name, arms),
                 "Step time": f"{costs[design.name]:.2f}",
-                "Checked up to": SCALE,
+                "Checked up to": _checked_up_to(design),
             }
         )
     linear = {"Design": "A linear classifier", "Accuracy": f"{float(linear_floor()['val/top1']):.1%}"}
@@ -87,12 +103,12 @@ def study_table(study: Study) -> str:
         rows.append(
             {
                 "Arm": arm.name,
-                "Loss": format_interval(arm.final.loss, ".3f"),
-                "Δ loss": _difference(analysis.verdict(arm)),
+                "Loss": format_interval(arm.final.loss, f".{study.decimals}f"),
+                "Δ loss": _difference(analysis.verdict(arm), study.decimals),
                 "Accuracy": format_percent(arm.final.top1),
                 "At lr": _lr(arm.final.lr),
                 "At α₀": arm.tuned_value if arm.tuned_value not in (None, "none") else "",
-                "Usable lr": _usable(arm) if study.search == "unbroken" else "",
+                "Usable lr": _usable(arm, study),
                 "Fails at": _lr(failing[0]) if failing else "",
                 "Failed seeds": str(arm.final.failed or ""),
             }
@@ -118,12 +134,12 @@ def trends_table() -> str:
     def interval(by_seed: dict[int, float]) -> str:
         difference = estimate(list(by_seed.values()))
         assert difference
-        return f"{difference.mean:+.3f} ± {difference.margin:.3f}"
+        return _signed(difference, Study.decimals)
 
     rows = []
     for finding in FINDINGS:
         first = differences(finding)
-        row = {"Δ loss of": finding.name, SCALE.capitalize(): interval(first)} | dict.fromkeys(RUNGS, "not run")
+        row = {"Δ loss of": finding.name, Study.scale.capitalize(): interval(first)} | dict.fromkeys(RUNGS, "not run")
         rows.append(
             row | {title: f"{interval(own)}, {trend([first, own])}" for title, own in on_rungs(finding).items()}
         )

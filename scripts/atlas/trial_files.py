@@ -18,9 +18,9 @@ from normzoo.runs.trials import TrialRecord, identity
 Row = dict[str, Any]
 
 _SETTINGS = ("optim.lr", "seed", "model.norm_args.alpha_init")
-_SCORES = ("val/loss", "val/loss_init", "val/loss_prior", "val/top1", "val/mse", "val/mse_prior")
+_SCORES = ("val/loss", "val/loss_init", "val/loss_prior", "val/top1", "val/mse", "val/mse_prior", "train/loss")
 _PROBES: tuple[str, ...] = ("stream_rms", "branch_ratio_attn", "branch_ratio_mlp", "attn_max_logit", "attn_entropy")
-_PROBES += ("token_similarity", "scalenorm_g", "dyt_alpha", "dyt_saturation", "mixing_gain")
+_PROBES += ("token_similarity", "scalenorm_g", "dyt_alpha", "dyt_saturation", "mixing_gain", "branch_ratio_conv")
 
 
 def read_rows(path: Path) -> list[Row]:
