@@ -147,7 +147,7 @@ def streams() -> Figure:
 def convnext() -> Figure:
     arms = arms_of(read_study(CONVNEXT))
     figure, (right,) = _start_figure(arms, 2, height=3.2, width=4.8)
-    _probe_by_block(right, arms, "stream_rms", "stream's RMS")
+    _probe_by_lr(right, arms, "stream_rms", "largest RMS of the stream")
     return figure
 
 
@@ -174,4 +174,4 @@ def tiny() -> Figure:
     return figure
 
 
-FIGURES = {draw.__name__: draw for draw in (warmup, gates, norms, attention, streams, controls, tiny)}
+FIGURES = {draw.__name__: draw for draw in (warmup, gates, norms, attention, streams, convnext, dit, controls, tiny)}

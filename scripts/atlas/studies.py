@@ -161,8 +161,8 @@ WIDE = _rung("wide", "--proxy=1.5")
 LONG = _rung("long", "--train.steps=9600")
 RUNGS = {"Tiny ImageNet": TINY, "Width 256": WIDE, "9,600 steps": LONG}
 
-STUDIES = {study.name: study for study in (WARMUP, GATES, NORMS, ATTENTION, STREAMS, CONTROLS, TINY)}
-UNFINISHED = {study.name: study for study in (CONVNEXT, DIT, WIDE, LONG)}  # which the page has no results of
+STUDIES = {study.name: study for study in (WARMUP, GATES, NORMS, ATTENTION, STREAMS, CONVNEXT, DIT, CONTROLS, TINY)}
+UNFINISHED = {study.name: study for study in (WIDE, LONG)}  # which the page has no results of
 
 
 class Design(NamedTuple):
@@ -179,6 +179,7 @@ DESIGNS = [Design(name, WARMUP, BASELINE if name in _PLAIN else NORMED_BASELINE)
 DESIGNS += [Design(name, study, study.baseline) for study in (GATES, NORMS) for name in list(study.arms)[1:]]
 DESIGNS += [Design(name, STREAMS, STREAMS.baseline) for name in SCHEMES]
 DESIGNS += [Design(name, ATTENTION, ATTENTION.baseline) for name in ATTENTION.arms]
+DESIGNS += [Design(name, study, study.baseline, study.baseline) for study in (CONVNEXT, DIT) for name in study.arms]
 
 FINDINGS = [
     Design("Post-norm", WARMUP, NORMED_BASELINE),
