@@ -91,11 +91,14 @@ def _mark_floor(axes: Axes) -> None:
     axes.annotate("linear classifier", (0.01, loss - 0.01), xycoords=("axes fraction", "data"), va="top", color="grey")
 
 
-def _start_figure(arms: Mapping[str, ArmAnalysis], panels: int, height: float, width: float) -> tuple[Figure, list]:
+def _start_figure(
+    arms: Mapping[str, ArmAnalysis], panels: int, height: float, width: float, title: str = "", floor: bool = True
+) -> tuple[Figure, list]:
     """Draws the legend, and the loss by learning rate in the first panel. Returns the figure and its other panels."""
     figure, (first, *others) = create_panels(panels, height=height, width=width)
-    add_legend(figure, list(arms), _loss_by_lr(first, arms, ""))
-    _mark_floor(first)
+    add_legend(figure, list(arms), _loss_by_lr(first, arms, title))
+    if floor:
+        _mark_floor(first)
     return figure, others
 
 
@@ -153,23 +156,19 @@ def convnext() -> Figure:
 
 def dit() -> Figure:
     arms = arms_of(read_study(DIT))
-    figure, (left, right) = create_panels(2, height=3.2, width=4.8)
-    add_legend(figure, list(arms), _loss_by_lr(left, arms, ""))
+    figure, (right,) = _start_figure(arms, 2, height=3.2, width=4.8, floor=False)
     _probe_by_block(right, arms, "branch_ratio_mlp", "MLP's output / stream")
     return figure
 
 
 def controls() -> Figure:
-    arms = arms_of(read_study(CONTROLS))
-    figure, (axes,) = create_panels(1, height=3.2, width=7.5)
-    add_legend(figure, list(arms), _loss_by_lr(axes, arms, ""))
+    figure, _ = _start_figure(arms_of(read_study(CONTROLS)), 1, height=3.2, width=7.5, floor=False)
     return figure
 
 
 def tiny() -> Figure:
     arms = arms_of(read_study(TINY))
-    figure, (left, right) = create_panels(2, height=3.2, width=4.8)
-    add_legend(figure, list(arms), _loss_by_lr(left, arms, "Tiny ImageNet"))
+    figure, (right,) = _start_figure(arms, 2, height=3.2, width=4.8, title=TINY.data, floor=False)
     _differences_by_rung(right)
     return figure
 

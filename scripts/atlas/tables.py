@@ -19,8 +19,8 @@ def arms_of(analysis: Analysis) -> dict[str, ArmAnalysis]:
     return {arm.name: arm for arm in analysis.arms}
 
 
-def linear_floor(data: str = Study.data) -> Row:
-    return min((row for row in read_rows(LINEAR) if row["data"] == data), key=lambda row: float(row["val/loss"]))
+def linear_floor() -> Row:
+    return min((row for row in read_rows(LINEAR) if row["data"] == Study.data), key=lambda row: float(row["val/loss"]))
 
 
 def step_times() -> dict[str, float]:
