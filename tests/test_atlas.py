@@ -88,8 +88,9 @@ def test_each_study_has_its_figure_drawn_from_data(script):
     figures = script("figures").FIGURES
     assert list(figures) == STUDIES == list(script("studies").STUDIES)
     for name, draw in figures.items():
+        least = 4 if name == "dit" else 5  # DiT's search tried four learning rates; the floor alone has two points
         for axes in draw().axes:
-            assert len({x for line in axes.lines for x in line.get_xdata()}) >= 4  # the floor alone has two
+            assert len({x for line in axes.lines for x in line.get_xdata()}) >= least
             if not axes.get_xlabel().startswith("training time"):  # which has one point for each arm
                 assert any(len(line.get_xdata()) > 2 for line in axes.lines)
         assert f"](atlas/{name}.png)" in PAGE and (ROOT / f"docs/atlas/{name}.png").is_file()
