@@ -48,6 +48,12 @@ def test_a_study_holds_the_trials_that_its_search_asks_for_and_five_fresh_seeds(
         assert sorted(own) == [trial(search.chosen, seed) for seed in range(1, 6)]
 
 
+@pytest.mark.parametrize("name", STUDIES)
+def test_only_the_arms_that_see_their_images_many_times_are_said_to_overfit(name, script):
+    analysis = script("trial_files").read_study(script("studies").STUDIES[name])
+    assert {arm.final.overfits for arm in analysis.arms} == {name == "tiny"}
+
+
 def test_a_printed_command_asks_for_the_recorded_trials(script, cli, monkeypatch):
     study, files, asked = script("studies").CONTROLS, script("trial_files"), []
 

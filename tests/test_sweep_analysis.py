@@ -19,7 +19,7 @@ from normzoo.runs.trials import TrialRecord
 INITIAL, PRIOR = 2.5, 2.3
 
 
-def write_trials(arms):
+def write_trials(arms, training_losses=None):
     """{norm: {(warmup, rate): [each seed's loss, or status]}}"""
     cells = [(norm, *point, seeds) for norm, points in arms.items() for point, seeds in points.items()]
     for position, (norm, warmup, lr, seeds) in enumerate(cells):
@@ -31,6 +31,7 @@ def write_trials(arms):
             summary = {"status": status or "completed", "val/loss": loss, "val/loss_init": INITIAL}
             summary["val/loss_prior"] = PRIOR
             summary |= {"val/top1": loss and 1 - loss / 10, "train/spike_score": seed}
+            summary |= {"train/loss": training_losses[norm][seed]} if training_losses else {}
             summary["beats_prior"] = loss is not None and loss < PRIOR
             folder.summary.write_text(json.dumps(summary))
 
@@ -84,6 +85,12 @@ def test_the_shortest_warmup_is_within_two_per_cent_of_the_best(cli):
     assert "One seed only" in cli("report", "sweep")
     (arm,) = read("arms")
     assert picked(arm, {"shortest_warmup_steps": 30, "best_warmup_steps": 100, "best_loss_ci95": None})
+
+
+def test_a_note_names_the_arms_whose_training_loss_is_clearly_far_lower(cli):
+    training = {"far": [1.0, 1.1, 0.9], "near": [1.85, 1.85, 1.85], "noisy": [0.2, 1.9, 0.9], "once": [0.1]}
+    write_trials({norm: {(0, 0.1): [2.0] * len(seeds)} for norm, seeds in training.items()}, training)
+    assert "may win by overfitting less: far.\n" in cli("report", "sweep")
 
 
 def test_a_crashed_trial_is_missing_and_pairs_go_by_seed(cli):

@@ -12,6 +12,7 @@ from ..stability.outcome import is_unstable
 from .verdicts import Estimate, estimate
 
 USABLE = 0.8  # of the best gain over the prior
+OVERFIT = 0.1  # of the validation loss, by which the training loss lies below it
 
 
 def mean_spike_score(results: Sequence[Result]) -> float | None:
@@ -45,6 +46,13 @@ class Point:
         """None if a seed diverged: it has no accuracy, and must not drop out of a mean."""
         scores = [result.summary.metrics.get("val/top1") for result in self.results if result.loss is not None]
         return None if None in scores else estimate(scores)  # type: ignore[arg-type]
+
+    @property
+    def overfits(self) -> bool:
+        """The training loss is that of the last batch, so the gap must be beyond the seeds' noise."""
+        pairs = [(r.loss, r.summary.metrics.get("train/loss")) for r in self.results if not r.has_failed]
+        gap = estimate([held_out - seen for held_out, seen in pairs if held_out is not None and seen is not None])
+        return gap is not None and gap.margin is not None and gap.mean - gap.margin > OVERFIT * self.mean
 
     @property
     def failed(self) -> int:

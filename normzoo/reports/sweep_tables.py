@@ -202,6 +202,9 @@ def notes(analysis: Analysis) -> list[str]:
             arm.name for arm in arms if arm.best and len(arm.curve.points) == 1
         ],
         "Seeds failed even at the best setting": [arm.name for arm in arms if arm.final and arm.final.failed],
+        "The validation loss is well above the training loss, so an arm may win by overfitting less": [
+            arm.name for arm in arms if len(arms) > 1 and arm.final and arm.final.overfits
+        ],
         "A learning rate below the largest stable one failed": [
             arm.name for arm in arms if not analysis.comparison and _fails_below_stable(arm)
         ],
