@@ -24,7 +24,7 @@ from studies import (
     Study,
     without_warmup,
 )
-from tables import arms_of, differences, linear_floor, on_rungs, step_times
+from tables import arms_of, differences, linear_floor, on_rung, step_times
 from trial_files import read_study
 
 from normzoo.reports.analysis import ArmAnalysis
@@ -71,18 +71,17 @@ def _loss_by_time(axes: Axes, arms: Mapping[str, ArmAnalysis], times: Mapping[st
     label_axes(axes, "training time / pre-norm's", "held-out loss", may_be_log=False)
 
 
-def _differences_by_rung(axes: Axes) -> None:
+def _differences_by_rung(axes: Axes, rung: Study, labels: tuple[str, str]) -> None:
     """Draws each finding's mean difference and its interval, over a dot for each seed."""
     for index, (finding, style) in enumerate(zip(FINDINGS, islice(styles(), 1, None), strict=False)):
-        rungs = {Study.data: differences(finding)} | on_rungs(finding)
-        for place, by_seed in enumerate(rungs.values()):
+        for place, by_seed in enumerate((differences(finding), on_rung(finding, rung))):
             x, difference = place + 0.2 * (index - 1), estimate(list(by_seed.values()))
             assert difference
             axes.plot([x + 0.04] * len(by_seed), list(by_seed.values()), ".", color=style["color"], alpha=0.4)
             axes.errorbar(x, difference.mean, difference.margin, marker="o", color=style["color"])
     axes.axhline(0, color=COLOURS[0], linewidth=1.4)
     label_axes(axes, "", "loss less pre-norm's", may_be_log=False)
-    axes.set_xticks(range(len(rungs)), rungs)
+    axes.set_xticks(range(len(labels)), labels)
 
 
 def _mark_floor(axes: Axes) -> None:
@@ -166,11 +165,14 @@ def controls() -> Figure:
     return figure
 
 
-def tiny() -> Figure:
-    arms = arms_of(read_study(TINY))
-    figure, (right,) = _start_figure(arms, 2, height=3.2, width=4.8, title=TINY.data, floor=False)
-    _differences_by_rung(right)
+def _rung_figure(rung: Study, before: str, after: str) -> Figure:
+    figure, (right,) = _start_figure(arms_of(read_study(rung)), 2, height=3.2, width=4.8, title=after, floor=False)
+    _differences_by_rung(right, rung, (before, after))
     return figure
+
+
+def tiny() -> Figure:
+    return _rung_figure(TINY, Study.data, TINY.data)
 
 
 FIGURES = {draw.__name__: draw for draw in (warmup, gates, norms, attention, streams, convnext, dit, controls, tiny)}

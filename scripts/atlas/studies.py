@@ -159,7 +159,7 @@ _TEN_CLASSES = ("--data.name=tiny-imagenet", "--data.classes=10", "--data.holdou
 TINY = _rung("tiny", *_TEN_CLASSES, data="Tiny ImageNet")
 WIDE = _rung("wide", "--proxy=1.5")
 LONG = _rung("long", "--train.steps=9600")
-RUNGS = {"Tiny ImageNet": TINY, "Width 256": WIDE, "9,600 steps": LONG}
+RUNGS = {"Tiny ImageNet": TINY, "width 256": WIDE, "9,600 steps": LONG}
 
 STUDIES = {study.name: study for study in (WARMUP, GATES, NORMS, ATTENTION, STREAMS, CONVNEXT, DIT, CONTROLS, TINY)}
 UNFINISHED = {study.name: study for study in (WIDE, LONG)}  # which the page has no results of

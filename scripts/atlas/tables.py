@@ -63,10 +63,10 @@ def _cost_of_no_warmup(name: str, arms: dict[str, ArmAnalysis]) -> str:
 
 def _checked_up_to(design: Design) -> str:
     notes = [
-        f"{trend([differences(finding), own])} on {title}"
+        f"{title}: {word}"
         for finding in FINDINGS
         if finding.name == design.name
-        for title, own in on_rungs(finding).items()
+        for title, (_, word) in on_rungs(finding).items()
     ]
     return "; ".join([design.study.scale, *notes])
 
@@ -124,10 +124,14 @@ def differences(design: Design) -> dict[int, float]:
     return ours.differences_from(theirs)
 
 
-def on_rungs(finding: Design) -> dict[str, dict[int, float]]:
-    """Returns its differences on each rung that has been run."""
-    done = {title: rung for title, rung in RUNGS.items() if rung.name in STUDIES}
-    return {title: differences(Design(finding.name, rung, rung.baseline)) for title, rung in done.items()}
+def on_rung(finding: Design, rung: Study) -> dict[int, float]:
+    return differences(Design(finding.name, rung, rung.baseline))
+
+
+def on_rungs(finding: Design) -> dict[str, tuple[dict[int, float], str | None]]:
+    """Returns its differences on each rung that has been run, and what became of it there."""
+    done = {title: on_rung(finding, rung) for title, rung in RUNGS.items() if rung.name in STUDIES}
+    return {title: (own, trend([differences(finding), own])) for title, own in done.items()}
 
 
 def trends_table() -> str:
@@ -138,11 +142,8 @@ def trends_table() -> str:
 
     rows = []
     for finding in FINDINGS:
-        first = differences(finding)
-        row = {"Δ loss of": finding.name, Study.scale.capitalize(): interval(first)} | dict.fromkeys(RUNGS, "not run")
-        rows.append(
-            row | {title: f"{interval(own)}, {trend([first, own])}" for title, own in on_rungs(finding).items()}
-        )
+        row = {"Δ loss of": finding.name, Study.scale: interval(differences(finding))} | dict.fromkeys(RUNGS, "not run")
+        rows.append(row | {title: f"{interval(own)}, {word}" for title, (own, word) in on_rungs(finding).items()})
     return Table("", rows).markdown()
 
 
