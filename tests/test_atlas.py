@@ -94,7 +94,7 @@ def test_each_study_has_its_figure_drawn_from_data(script):
     figures = script("figures").FIGURES
     assert list(figures) == STUDIES == list(script("studies").STUDIES)
     for name, draw in figures.items():
-        least = 4 if name == "dit" else 5  # DiT's search tried four learning rates; the floor alone has two points
+        least = 4 if name in ("dit", "wide") else 5  # these tried four learning rates; the floor alone has two points
         for axes in draw().axes:
             assert len({x for line in axes.lines for x in line.get_xdata()}) >= least
             if not axes.get_xlabel().startswith("training time"):  # which has one point for each arm
@@ -112,13 +112,15 @@ def test_the_panel_of_training_time_shows_each_arms_mean_loss_at_its_cost(script
     assert [line.get_ydata()[0] for line in lines] == pytest.approx(list(losses.mean()))
 
 
-def test_the_flip_on_tiny_imagenet_is_that_of_paired_t_intervals():
+@pytest.mark.parametrize(("rung", "is_worse", "word"), [("wide", True, "holds"), ("tiny", False, "flips")])
+def test_post_norms_trend_is_that_of_paired_t_intervals(rung, is_worse, word):
     row = next(line for line in PAGE.splitlines() if line.startswith("| Post-norm | +"))
     signs = []
-    for name in ("warmup", "tiny"):
+    for name in ("warmup", rung):
         trials = pd.read_csv(ROOT / f"docs/atlas/{name}.csv").query("seed > 0")
         losses = trials.pivot(index="seed", columns="arm", values="val/loss")
         low, high = stats.ttest_rel(losses["Post-norm"], losses["Pre-norm + embedding norm"]).confidence_interval()
-        assert f"{(high + low) / 2:+.3f} ± {(high - low) / 2:.3f}" in row
+        interval = f"{(high + low) / 2:+.3f} ± {(high - low) / 2:.3f}"
+        assert interval in row
         signs.append((low > 0, high > 0))
-    assert signs == [(True, True), (False, False)] and "flips" in row
+    assert signs == [(True, True), (is_worse, is_worse)] and f"{interval}, {word}" in row

@@ -21,6 +21,7 @@ from studies import (
     STREAMS,
     TINY,
     WARMUP,
+    WIDE,
     Study,
     without_warmup,
 )
@@ -73,9 +74,10 @@ def _loss_by_time(axes: Axes, arms: Mapping[str, ArmAnalysis], times: Mapping[st
 
 def _differences_by_rung(axes: Axes, rung: Study, labels: tuple[str, str]) -> None:
     """Draws each finding's mean difference and its interval, over a dot for each seed."""
-    for index, (finding, style) in enumerate(zip(FINDINGS, islice(styles(), 1, None), strict=False)):
+    findings = [finding for finding in FINDINGS if finding.name in rung.arms]
+    for index, (finding, style) in enumerate(zip(findings, islice(styles(), 1, None), strict=False)):
         for place, by_seed in enumerate((differences(finding), on_rung(finding, rung))):
-            x, difference = place + 0.2 * (index - 1), estimate(list(by_seed.values()))
+            x, difference = place + 0.2 * (index - (len(findings) - 1) / 2), estimate(list(by_seed.values()))
             assert difference
             axes.plot([x + 0.04] * len(by_seed), list(by_seed.values()), ".", color=style["color"], alpha=0.4)
             axes.errorbar(x, difference.mean, difference.margin, marker="o", color=style["color"])
@@ -171,8 +173,14 @@ def _rung_figure(rung: Study, before: str, after: str) -> Figure:
     return figure
 
 
+def wide() -> Figure:
+    return _rung_figure(WIDE, "Width 64", "Width 256")
+
+
 def tiny() -> Figure:
     return _rung_figure(TINY, Study.data, TINY.data)
 
 
-FIGURES = {draw.__name__: draw for draw in (warmup, gates, norms, attention, streams, convnext, dit, controls, tiny)}
+FIGURES = {
+    draw.__name__: draw for draw in (warmup, gates, norms, attention, streams, convnext, dit, controls, wide, tiny)
+}

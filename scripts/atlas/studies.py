@@ -151,18 +151,22 @@ _FINDING_ARMS = {
 }
 
 
-def _rung(name: str, *overrides: str, data: str = Study.data) -> Study:
-    return Study(name, _FINDING_ARMS, search="near", overrides=(_FP32, *overrides), data=data)
+def _rung(name: str, *overrides: str, data: str = Study.data, without: str = "") -> Study:
+    arms = {arm: settings for arm, settings in _FINDING_ARMS.items() if arm != without}
+    return Study(name, arms, search="near", overrides=(_FP32, *overrides), data=data)
 
 
 _TEN_CLASSES = ("--data.name=tiny-imagenet", "--data.classes=10", "--data.holdout=1000", "--model.img_size=32")
 TINY = _rung("tiny", *_TEN_CLASSES, data="Tiny ImageNet")
-WIDE = _rung("wide", "--proxy=1.5")
+WIDE = _rung("wide", "--proxy=1.5", without="LayerScale")
+WHOLE_WIDE = _rung("wide-whole", "--proxy=1.5")
 LONG = _rung("long", "--train.steps=9600")
-RUNGS = {"Tiny ImageNet": TINY, "width 256": WIDE, "9,600 steps": LONG}
+RUNGS = {"width 256": WIDE, "Tiny ImageNet": TINY, "9,600 steps": LONG}
 
-STUDIES = {study.name: study for study in (WARMUP, GATES, NORMS, ATTENTION, STREAMS, CONVNEXT, DIT, CONTROLS, TINY)}
-UNFINISHED = {study.name: study for study in (WIDE, LONG)}  # which the page has no results of
+STUDIES = {
+    study.name: study for study in (WARMUP, GATES, NORMS, ATTENTION, STREAMS, CONVNEXT, DIT, CONTROLS, WIDE, TINY)
+}
+UNFINISHED = {study.name: study for study in (WHOLE_WIDE, LONG)}  # which the page has no results of
 
 
 class Design(NamedTuple):

@@ -129,8 +129,9 @@ def on_rung(finding: Design, rung: Study) -> dict[int, float]:
 
 
 def on_rungs(finding: Design) -> dict[str, tuple[dict[int, float], str | None]]:
-    """Returns its differences on each rung that has been run, and what became of it there."""
-    done = {title: on_rung(finding, rung) for title, rung in RUNGS.items() if rung.name in STUDIES}
+    """Returns its differences on each rung that has a result for it, and what became of it there."""
+    rungs = {title: rung for title, rung in RUNGS.items() if rung.name in STUDIES and finding.name in rung.arms}
+    done = {title: on_rung(finding, rung) for title, rung in rungs.items()}
     return {title: (own, trend([differences(finding), own])) for title, own in done.items()}
 
 
@@ -142,7 +143,8 @@ def trends_table() -> str:
 
     rows = []
     for finding in FINDINGS:
-        row = {"Δ loss of": finding.name, Study.scale: interval(differences(finding))} | dict.fromkeys(RUNGS, "not run")
+        row = {"Δ loss of": finding.name, Study.scale: interval(differences(finding))}
+        row |= dict.fromkeys(RUNGS, "no result")
         rows.append(row | {title: f"{interval(own)}, {word}" for title, (own, word) in on_rungs(finding).items()})
     return Table("", rows).markdown()
 
