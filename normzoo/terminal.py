@@ -26,14 +26,16 @@ def say(message: str) -> None:
 
 
 def with_progress(items: Iterable[T], description: str, total: int) -> Iterable[T]:
-    """Shows a passing bar on a terminal."""
-    if not console.is_terminal or not is_first_rank():
+    """Shows a passing bar on a terminal, unless a status line is up: rich before 14.1 cannot nest the two."""
+    if not console.is_terminal or not is_first_rank() or StatusLine.is_up:
         return items
     return track(items, description, total, console=console, transient=True)
 
 
 class StatusLine:
     """A progress bar on a terminal, and a plain line now and then elsewhere."""
+
+    is_up = False
 
     def __init__(self, total: int) -> None:
         self._last_line = -float("inf")
@@ -49,13 +51,18 @@ class StatusLine:
 
     def __enter__(self) -> None:
         self._bar.start()
+        StatusLine.is_up = True
 
     def __exit__(self, *exception: Any) -> None:
+        StatusLine.is_up = False
         if not self._bar.disable:
             self._bar.stop()
 
     def describe(self, text: str) -> None:
         self._bar.update(self._task, description=text)
+
+    def set_total(self, total: int) -> None:
+        self._bar.update(self._task, total=total)
 
     def show(self, completed: int, text: str, always: bool = False) -> None:
         if not self._bar.disable:

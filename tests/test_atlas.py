@@ -9,6 +9,7 @@ import pytest
 from helpers import ROOT
 from scipy import stats
 
+from normzoo.experiments.agenda import TrialKey
 from normzoo.experiments.tuning import Choice, Search, tune
 from normzoo.reports.choice import Outcome
 
@@ -39,8 +40,8 @@ def test_a_study_holds_the_trials_that_its_search_asks_for_and_five_fresh_seeds(
         def trial(choice, seed, values=values, first_lr=first_lr):
             return values[choice.place], first_lr * 2**choice.rung, seed
 
-        def train(choices, own=own):
-            return [Outcome.of(files.as_result(own.pop(trial(choices[0], 0))))]
+        def train(_, choice, own=own):
+            return Outcome.of(files.as_result(own.pop(trial(choice, 0))))
 
         search = Search(len(values), kind=study.search)
         tune([search], question.budget - question.seeds, train)
@@ -58,8 +59,8 @@ def test_a_printed_command_asks_for_the_recorded_trials(script, cli, monkeypatch
     study, files, asked = script("studies").CONTROLS, script("trial_files"), []
 
     def run(self):
-        cells = [(index, arm.cell(Choice(0, 0), 0)) for index, arm in enumerate(self.arms)]
-        asked.extend(files.config_hash(trial.record) for trial in self.plan_round(cells).trials)
+        keys = [TrialKey(arm, Choice(0, 0), 0) for arm in range(len(self.arms))]
+        asked.extend(files.config_hash(trial.record) for trial in self.plan(keys).trials)
 
     monkeypatch.setattr("normzoo.experiments.comparison.ComparisonRun.run", run)
     cli(*shlex.split(study.command.replace("\\\n", ""))[1:])

@@ -1,17 +1,18 @@
 """`compare` from its command to its report, with losses from a formula. The tutorial's test trains one for real."""
 
+import itertools
 import json
 import math
-from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from helpers import QUICK
 
 import normzoo
-from normzoo.experiments import comparison
-from normzoo.experiments.sweeps import local
+from normzoo.experiments.sweeps import runner
+from normzoo.experiments.sweeps.workers import Ending
 from normzoo.reports.sweep_report import SweepReport
 
 BEST = {"layernorm": 1e-3, "dyt": 16e-3}
@@ -20,28 +21,43 @@ COMMAND = ["compare", "--config=quickstart", "--out=out", "--model.depth=1", "--
 COMMAND += [word for word in QUICK if "val_size" not in word]
 
 
+def end(trial):
+    """DyT is worse by 0.1, but on the tuning's seed it is lucky by 0.3."""
+    config = trial.plan.config
+    is_dyt = config.model.norm == "dyt"
+    loss = 1 + 0.1 * math.log2(config.optim.lr / BEST[config.model.norm]) ** 2 + 0.01 * config.seed
+    loss += is_dyt * (0.001 * config.seed + (0.1 if config.seed else -0.2))
+    loss -= 0.05 * (config.optim.warmup_steps == (2 if is_dyt else 4))
+    summary = {"status": "completed", "val/loss": loss, "val/loss_init": 9.0, "val/loss_prior": 9.0}
+    trial.folder.config.touch()
+    trial.folder.summary.write_text(json.dumps(summary | {"beats_prior": loss < 9}))
+    return Ending("completed", trial.folder.read_summary())
+
+
 @pytest.fixture
-def trained(monkeypatch):
-    """The configs that were run. DyT is worse by 0.1, but on the tuning's seed it is lucky by 0.3."""
-    configs = []
+def workers(monkeypatch):
+    """Pretended ones. A trial that `is_slow` ends only when no other can start."""
+    workers = SimpleNamespace(ended=[], end=end, is_slow=lambda config: False)
 
-    def run_trials(trials, workers, plugins):
-        for trial in trials:
-            config = trial.plan.config
-            configs.append(config)
-            is_dyt = config.model.norm == "dyt"
-            loss = 1 + 0.1 * math.log2(config.optim.lr / BEST[config.model.norm]) ** 2 + 0.01 * config.seed
-            loss += is_dyt * (0.001 * config.seed + (0.1 if config.seed else -0.2))
-            loss -= 0.05 * (config.optim.warmup_steps == (2 if is_dyt else 4))
-            summary = {"status": "completed", "val/loss": loss, "val/loss_init": 9.0, "val/loss_prior": 9.0}
-            trial.folder.config.touch()
-            trial.folder.summary.write_text(json.dumps(summary | {"beats_prior": loss < 9}))
-        return Counter(completed=len(trials))
+    def run_jobs(jobs, *others):
+        slow, indices = [], itertools.count()
+        while (trial := next(jobs)) or slow:
+            index, trial = (next(indices), trial) if trial else slow.pop(0)
+            if workers.is_slow(trial.plan.config) and not trial.output.exists():
+                trial.output.touch()
+                slow.append((index, trial))
+            else:
+                workers.ended.append(trial.plan.config)
+                yield index, workers.end(trial)
 
-    for module in (comparison, local):
-        monkeypatch.setattr(module, "run_trials", run_trials)
+    monkeypatch.setattr(runner, "run_jobs", run_jobs)
     monkeypatch.setattr(SweepReport, "figures", {})
-    return configs
+    return workers
+
+
+@pytest.fixture
+def trained(workers):
+    return workers.ended
 
 
 def test_it_tunes_each_arm_and_judges_on_fresh_seeds_alone(cli, trained):
@@ -66,6 +82,40 @@ def test_it_tunes_each_arm_and_judges_on_fresh_seeds_alone(cli, trained):
     ]:
         assert words in cli(*COMMAND, NORMS, change, "--dry-run", code=2)
     assert "optim.weight_decay" in cli(*COMMAND, NORMS, "--optim.weight_decay=0.3", code=2)
+
+
+def test_a_quick_arm_does_not_wait_for_a_slow_one(cli, workers):
+    workers.is_slow = lambda config: config.model.norm == "layernorm"
+    output = cli(*COMMAND, NORMS, "--search=near")
+    assert [config.model.norm for config in workers.ended] == ["dyt"] * 11 + ["layernorm"] * 8
+    assert "[1/≤28] norm=dyt" in output and "[19/19] norm=layernorm" in output
+    arms = normzoo.load_sweep("out").arms
+    assert list(arms.best_lr) == [1e-3, 16e-3] and arms.difference[1] == pytest.approx(0.103)
+
+
+@pytest.mark.parametrize(("seed", "trials"), [(0, 2), (1, 19)])
+def test_a_crash_ends_the_comparison_while_it_tunes_and_not_on_a_fresh_seed(seed, trials, cli, workers):
+    def end_or_crash(trial):
+        config = trial.plan.config
+        return Ending("crashed", "no memory") if (config.model.norm, config.seed) == ("dyt", seed) else end(trial)
+
+    workers.end = end_or_crash
+    output = cli(*COMMAND, NORMS, "--search=near", code=1)
+    assert "crashed: no memory" in output and "carries on from here" in output and "report.html" not in output
+    assert len(workers.ended) == trials and list(normzoo.load_sweep("out").trials.status).count("crashed") == 1
+    workers.end = end
+    assert "report.html" in cli(*COMMAND, NORMS, "--search=near") and len(workers.ended) == 20
+
+
+def test_a_config_that_is_edited_meanwhile_is_refused_once_the_running_trials_have_ended(cli, workers):
+    def edit_and_end(trial):
+        Path("c.yaml").write_text("extends: quickstart\noptim: {weight_decay: 0.3}")
+        return end(trial)
+
+    Path("c.yaml").write_text("extends: quickstart")
+    workers.end, workers.is_slow = edit_and_end, lambda config: config.model.norm == "layernorm"
+    assert "optim.weight_decay" in cli(*COMMAND, NORMS, "--config=c.yaml", code=2)
+    assert [config.model.norm for config in workers.ended] == ["dyt", "layernorm"]
 
 
 def test_a_budget_that_ends_at_an_edge_puts_a_caveat_beside_the_verdict(cli, trained):
@@ -162,6 +212,12 @@ def test_its_rounds_run_as_ordinary_sweeps(cli, trained):
     assert list(normzoo.load_sweep("out").arms.seeds) == [5, 5]
 
 
+def test_a_round_holds_no_trial_that_has_ended(cli, trained):
+    command = [*COMMAND, "--search=near", "--arm", "LN", "--arm", "DyT", "model.norm=dyt"]
+    cli(*command)
+    assert "Round 1 has 1 trials" in cli(*command, "--arm", "Clipped", "optim.clip_grad=2", "--plan-only")
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -174,6 +230,7 @@ def test_its_rounds_run_as_ordinary_sweeps(cli, trained):
         (["--arm", "model.norm=dyt", "--arm", "LN"], "a name and then its settings"),
         (["--arm", "a", "--arm", "a", "model.norm=dyt"], "the same name"),
         (["--arm", "a", "--arm", "b", "optim.lr=1e-3"], "the same config"),
+        (["--arm", "a", "--arm", "b", "model.norm=layernorm", "optim.lr=1e-3"], "the same config"),
         (["--arm", "a", "--arm", "b", "seed=1"], "chooses that itself"),
         (["--arm", "a", "--arm", "b", "data.holdout=50"], "scored on different images"),
         ([NORMS, "--arm", "a", "model.norm=derf"], "both --vary and --arm a"),

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from normzoo.experiments.agenda import Agenda, TrialKey
 from normzoo.experiments.question import TUNING_TRIALS
 from normzoo.experiments.tuning import SEARCHES, Choice, Search, tune
 from normzoo.reports.choice import Outcome, chosen_rung
@@ -26,14 +27,14 @@ def outcome(doublings, cliff=3.0, floor=1.3):
 @given(best=st.floats(-7, 7), cliff=st.floats(1, 8))
 def test_from_a_hundred_times_off_it_ends_within_a_factor_of_two(best, cliff):
     search = Search()
-    tune([search], TUNING_TRIALS, lambda choices: [outcome(choices[0].rung - best, cliff)])
+    tune([search], TUNING_TRIALS, lambda _, choice: outcome(choice.rung - best, cliff))
     assert abs(search.chosen.rung - best) <= 1
 
 
 @given(bests=st.lists(st.floats(-12, 12), min_size=2, max_size=4))
 def test_arms_get_equal_effort_until_each_best_is_interior_and_its_upper_edge_is_known(bests):
     searches = [Search() for _ in bests]
-    tune(searches, 40, lambda choices: [outcome(c.rung - bests[arm]) for arm, c in choices.items()])
+    tune(searches, 40, lambda arm, choice: outcome(choice.rung - bests[arm]))
     assert len({len(search.ladders[0]) for search in searches}) == 1
     for search, best in zip(searches, bests, strict=True):
         tried, rung = search.ladders[0], search.best.rung
@@ -45,7 +46,7 @@ def test_arms_get_equal_effort_until_each_best_is_interior_and_its_upper_edge_is
 @given(best=st.floats(-9, 9), cliff=st.floats(1, 8))
 def test_an_unbroken_ladder_has_no_gap_and_shows_both_ends_of_the_usable_range(best, cliff):
     search = Search(kind="unbroken")
-    tune([search], 40, lambda choices: [outcome(choices[0].rung - best, cliff)])
+    tune([search], 40, lambda _, choice: outcome(choice.rung - best, cliff))
     rungs, gains = sorted(search.ladders[0]), {rung: outcome(rung - best, cliff).gain for rung in range(-20, 20)}
     usable = [rung for rung, gain in gains.items() if gain >= 0.8 * max(gains.values())]
     assert rungs == list(range(rungs[0], rungs[-1] + 1)) and rungs[0] < usable[0] and usable[-1] < rungs[-1]
@@ -58,29 +59,67 @@ def test_an_unbroken_ladder_has_no_gap_and_shows_both_ends_of_the_usable_range(b
 )
 def test_the_walking_searches_spend_no_trial_on_an_arm_that_is_done(kind, ladders):
     searches, bests = [Search(kind=kind), Search(kind=kind)], [0, 2]
-    tune(searches, 40, lambda choices: [outcome(c.rung - bests[arm]) for arm, c in choices.items()])
+    tune(searches, 40, lambda arm, choice: outcome(choice.rung - bests[arm]))
     assert [sorted(search.ladders[0]) for search in searches] == ladders
 
 
 @pytest.mark.parametrize("kind", SEARCHES)
 def test_each_value_of_a_tuned_key_gets_its_own_learning_rate(kind):
     search, bests, floors = Search(values=3, kind=kind), [0, 2, -1], [1.3, 1.2, 1.4]
-    tune([search], 30, lambda c: [outcome(c[0].rung - bests[c[0].place], floor=floors[c[0].place])])
+    tune([search], 30, lambda _, c: outcome(c.rung - bests[c.place], floor=floors[c.place]))
     assert search.best == Choice(place=1, rung=2)
 
 
 @pytest.mark.parametrize("kind", SEARCHES)
 def test_it_never_goes_below_the_schedules_floor_or_above_a_divergence(kind):
     search = Search(lowest=-5, kind=kind)
-    tune([search], 30, lambda choices: [Outcome(2.5, 0, diverged=True)])
+    tune([search], 30, lambda *_: Outcome(2.5, 0, diverged=True))
     assert sorted(search.ladders[0]) == [-5, -4, 0]
 
 
 @pytest.mark.parametrize("kind", SEARCHES)
 def test_a_faint_gain_far_above_the_best_does_not_end_the_search(kind):
     search = Search(kind=kind)
-    tune([search], TUNING_TRIALS, lambda c: [outcome(c[0].rung + 7) if c[0].rung else Outcome(2.27, 0.03)])
+    tune([search], TUNING_TRIALS, lambda _, c: outcome(c.rung + 7) if c.rung else Outcome(2.27, 0.03))
     assert search.chosen.rung == -7
+
+
+@given(
+    kind=st.sampled_from(SEARCHES),
+    bests=st.lists(st.floats(-6, 6), min_size=2, max_size=4),
+    rounds=st.integers(3, 12),
+    values=st.integers(1, 2),
+    random=st.randoms(use_true_random=False),
+)
+def test_trials_that_end_in_any_order_are_those_of_whole_rounds(kind, bests, rounds, values, random):
+    def result(key):
+        return outcome(key.choice.rung - bests[key.arm], floor=1.3 + 0.1 * math.sin(hash(key)))  # with noise
+
+    searches, in_rounds = [Search(values, kind=kind) for _ in bests], {}
+    for _ in range(rounds):
+        wanted = [search.wanted() for search in searches]
+        for arm, search in enumerate(searches if any(wanted) else []):
+            if choice := wanted[arm] or search.spare():
+                key = TrialKey(arm, choice, 0)
+                search.ladders.setdefault(choice.place, {})[choice.rung] = in_rounds[key] = result(key)
+    fresh = {TrialKey(arm, search.chosen, seed) for arm, search in enumerate(searches) for seed in (1, 2)}
+
+    expected, outcomes = in_rounds.keys() | fresh, {}
+    while (agenda := Agenda(searches, rounds, range(3), outcomes)).due:
+        assert set(agenda.due) <= expected - outcomes.keys()
+        assert len(expected) - len(outcomes) <= sum(agenda.most_left) <= len(bests) * (rounds + 2) - len(outcomes)
+        key = random.choice(agenda.due)
+        outcomes[key] = result(key)
+    assert outcomes.keys() == expected and not any(agenda.most_left)
+
+
+@pytest.mark.parametrize(("kind", "seeds"), [("near", [1, 2]), ("unbroken", [1, 2]), ("stride", [])])
+def test_an_arm_goes_as_far_as_it_can_while_anothers_first_trial_runs(kind, seeds):
+    searches, outcomes = [Search(kind=kind), Search(kind=kind)], {}
+    while due := Agenda(searches, 40, range(3), outcomes).due[1:]:
+        outcomes |= {key: outcome(key.choice.rung) for key in due}
+    assert {key.arm for key in outcomes} == {1} and {-1, 0, 1} <= {key.choice.rung for key in outcomes}
+    assert [key.seed for key in outcomes if key.seed] == seeds  # under stride, a spare trial may yet change its choice
 
 
 @pytest.mark.parametrize(

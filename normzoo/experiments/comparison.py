@@ -1,4 +1,4 @@
-"""A comparison, round by round: each round is a sweep, whose results choose the next one's trials."""
+"""A comparison, from its question to its report. The trials that are due at any time are planned as a sweep."""
 
 import math
 import shlex
@@ -23,14 +23,17 @@ from ..runs.comparison import Comparison
 from ..runs.records import ENDED
 from ..runs.results import Result, read_results
 from ..runs.trials import find_runs, label
-from ..terminal import duration, say
+from ..terminal import say
+from ..training.resolve import Built
+from .agenda import Agenda, TrialKey
+from .comparison_queue import ComparisonQueue
 from .question import Question
 from .sweeps.packing import trials_at_a_time
 from .sweeps.parameters import as_arguments
 from .sweeps.planning import SweepPlan, Trial
 from .sweeps.runner import run_trials
 from .sweeps.sweep_file import read_sweep_file
-from .tuning import LOWEST_RUNG, Choice, Search, tune
+from .tuning import LOWEST_RUNG, Choice, Search
 
 _COMMAND = ("${env}", "accelerate", "launch", "--num_processes=1", "--module", "${program}", "train")
 
@@ -38,31 +41,28 @@ _COMMAND = ("${env}", "accelerate", "launch", "--num_processes=1", "--module", "
 class _Arm:
     def __init__(self, settings: Layer, question: Question, tuned_values: list[Layer]) -> None:
         self.settings, self._values = settings, tuned_values
-        self._first_lr, min_lr = question.learning_rates(settings)
-        lowest = math.ceil(math.log2(min_lr / self._first_lr)) if min_lr else LOWEST_RUNG
+        self.first_lr, min_lr = question.learning_rates(settings)
+        lowest = math.ceil(math.log2(min_lr / self.first_lr)) if min_lr else LOWEST_RUNG
         self.search = Search(len(self._values), lowest, question.search)
 
     def cell(self, choice: Choice, seed: int) -> Layer:
-        lr = f"{self._first_lr * 2**choice.rung:.12g}"
+        lr = f"{self.first_lr * 2**choice.rung:.12g}"
         return self.settings | self._values[choice.place] | {"optim.lr": lr, "seed": str(seed)}
 
     def first_cells(self, seed: int) -> list[Layer]:
         return [self.cell(Choice(place, 0), seed) for place in range(len(self._values))]
 
 
-class Paused(Exception):
-    """A round has trials without a result."""
-
-
 class ComparisonRun:
-    """It keeps no state: each call asks for the same rounds again, and finds the ended ones in the folder."""
+    """It keeps no state: each call asks for the same trials again, and finds the ended ones in the folder."""
 
     def __init__(self, question: Question, out: Path, workers: int | None, plan_only: bool) -> None:
         self.question, self.out, self.workers, self.plan_only = question, out, workers, plan_only
         self.statuses = Counter[str]()
         self._fixed = dict(question.fixed)
         self._data_records: dict[str, dict[str, Any]] = {}
-        self._round, self._seconds = 0, list[float]()
+        self._checked: dict[str, Built] = {}
+        self._over_budget = set[TrialKey]()
 
         arms = [_Arm(settings, question, question.tuned_values) for settings in question.arms]
         self._first = self._plan_first(arms)
@@ -70,7 +70,7 @@ class ComparisonRun:
             # LayerNorm has no α to tune, and is DyT's baseline all the same.
             arms = [arm if any(self._accepted(arm)) else _Arm(arm.settings, question, [{}]) for arm in arms]
             self._first = self._plan_first(arms)
-        if self._first.repeats:
+        if self._at_one_lr(arms).repeats:
             raise UserError("Two of the arms, or two of the values to tune, are the same config in other words.")
         for _, record in self._first.refused:
             say(f"Left out {label(record.parameters)}, because {record.refused}")
@@ -85,6 +85,13 @@ class ComparisonRun:
 
     def _plan_first(self, arms: list[_Arm]) -> SweepPlan:
         return self._plan([cell for arm in arms for cell in arm.first_cells(self.question.seed)])
+
+    def _at_one_lr(self, arms: list[_Arm]) -> SweepPlan:
+        """Returns the first trials, made to differ in nothing that the tuning will change."""
+        if len(starts := {arm.first_lr for arm in arms}) == 1:
+            return self._first
+        cells = [cell for arm in arms for cell in arm.first_cells(self.question.seed)]
+        return self._plan([cell | {"optim.lr": str(max(starts))} for cell in cells])
 
     def _accepted(self, arm: _Arm) -> list[bool]:
         """Returns whether the zoo builds the arm, for each value to tune."""
@@ -103,20 +110,27 @@ class ComparisonRun:
         )
 
     def run(self) -> None:
-        try:
-            self.tune_and_score()
-        except Paused:
-            return
-        SweepReport(read_analysis([self.out]), self.out.name).write(
-            self.out / "report.html", self._first.trials[0].plan.config.log
-        )
+        if self.tune_and_score():
+            SweepReport(read_analysis([self.out]), self.out.name).write(
+                self.out / "report.html", self._first.trials[0].plan.config.log
+            )
 
-    def tune_and_score(self) -> None:
+    def tune_and_score(self) -> bool:
+        """Returns whether every trial has a result."""
         self._record.write(self.out)
-        self._tune()
-        seeds = range(self.question.seed + 1, self.question.seed + 1 + self.question.seeds)
-        cells = [(i, arm.cell(arm.search.chosen, seed)) for seed in seeds for i, arm in enumerate(self.arms)]
-        self.train_round(cells, "scoring", 0)
+        queue = ComparisonQueue(self)
+        if queue.agenda.due and not self.plan_only:
+            workers = self.workers or trials_at_a_time([trial.plan for trial in self._first.trials])
+            self.statuses += run_trials(queue, workers, self._first.packed_plugins())
+        if queue.error:
+            raise queue.error
+        if names := [label(self.arms[key.arm].settings) or "the config itself" for key in queue.agenda.over_budget]:
+            say(f"The budget ended the tuning of {'; '.join(names)}. A higher --budget carries on from here.")
+        if queue.agenda.due and self.plan_only:
+            self._write_round(queue.agenda)
+        elif queue.agenda.due:
+            say("Not every trial has a result. The same command carries on from here.")
+        return not queue.agenda.due
 
     def _checked_record(self) -> Comparison:
         """Raises if the folder is another experiment's, or the baseline or a name fits no arm."""
@@ -130,60 +144,42 @@ class ComparisonRun:
         dropped = {name: arm for name, arm in (earlier.arms if earlier else {}).items() if name not in record.arms}
         return replace(record, arms=dropped | record.arms)
 
-    def _tune(self) -> None:
-        tuning_rounds = self.question.budget - self.question.seeds
-
-        def train(choices: dict[int, Choice]) -> list[Outcome]:
-            cells = [(arm, self.arms[arm].cell(choice, self.question.seed)) for arm, choice in choices.items()]
-            left = (tuning_rounds - self._round - 1) * len(cells) + self.question.seeds * len(self.arms)
-            return [Outcome.of(result) for result in self.train_round(cells, "tuning", left)]
-
-        tune([arm.search for arm in self.arms], tuning_rounds, train)
-        wanted = {index: choice for index, arm in enumerate(self.arms) if (choice := arm.search.wanted())}
-        if not wanted:
-            return
-        cells = [(arm, self.arms[arm].cell(choice, self.question.seed)) for arm, choice in wanted.items()]
+    def agenda(self, outcomes: Mapping[TrialKey, Outcome]) -> Agenda:
+        question = self.question
+        seeds = range(question.seed, question.seed + 1 + question.seeds)
+        agenda = Agenda([arm.search for arm in self.arms], question.budget - question.seeds, seeds, outcomes)
         # The report chooses among all of the folder's trials, and might want seeds at another learning rate.
-        if any(trial.folder.read_summary().status in ENDED for trial in self.plan_round(cells).trials):
-            raise UserError(f"{self.out} was tuned with a higher --budget. Raise it, or choose another --out.")
-        unfinished = (label(self.arms[arm].settings) or "the config itself" for arm in wanted)
-        say(f"The budget ended the tuning of {'; '.join(unfinished)}. A higher --budget carries on from here.")
+        if unchecked := [key for key in agenda.over_budget if key not in self._over_budget]:
+            if any(trial.folder.read_summary().status in ENDED for trial in self.plan(unchecked).trials):
+                raise UserError(f"{self.out} was tuned with a higher --budget. Raise it, or choose another --out.")
+            self._over_budget.update(unchecked)
+        return agenda
 
-    def plan_round(self, by_arm: list[tuple[int, Layer]]) -> SweepPlan:
-        """Returns a plan with the trials in this order. Each cell comes with its arm's index."""
-        plan = self._plan([cell for _, cell in by_arm])
-        trials = [(arm, next(t for t in plan.trials if t.cell == self._texts(cell))) for arm, cell in by_arm]
-        # So that the first arm stays the baseline, whichever arms a round holds.
-        plan.trials = [replace(trial, record=replace(trial.record, position=arm)) for arm, trial in trials]
+    def plan(self, keys: list[TrialKey]) -> SweepPlan:
+        """Returns a plan with the trials in this order."""
+        cells = self._cells(keys)
+        plan = self._plan(cells)
+        trials = [next(trial for trial in plan.trials if trial.cell == self._texts(cell)) for cell in cells]
+        # So that the first arm stays the baseline, whichever arms a plan holds.
+        plan.trials = [replace(t, record=replace(t.record, position=k.arm)) for k, t in zip(keys, trials, strict=True)]
         return plan
 
-    def train_round(self, by_arm: list[tuple[int, Layer]], phase: str, trials_left: int) -> list[Result]:
-        """Returns each cell's result, after running those that have none."""
-        self._round += 1
-        cells = [cell for _, cell in by_arm]
-        plan = self.plan_round(by_arm)
+    def prepare(self, keys: list[TrialKey]) -> list[Trial]:
+        """Returns the trials, ready to run."""
+        plan = self.plan(keys)
         plan.check_data(self._data_record)
-        trials = plan.trials
-        waiting = [trial for trial in trials if trial.folder.read_summary().status not in ENDED]
-        if waiting and self.plan_only:
-            self._write_round([cell for cell, trial in zip(cells, trials, strict=True) if trial in waiting])
-            raise Paused
-        plugins = plan.packed_plugins()
-        plan.write_records()
-        if waiting:
-            workers = min(self.workers or trials_at_a_time([trial.plan for trial in trials]), len(waiting))
-            seconds = fmean(self._seconds or [0]) * (len(waiting) + trials_left) / workers
-            say(
-                f"Round {self._round}, {phase}"
-                + f"; at most about {duration(seconds)} of training left" * bool(seconds)
-            )
-            self.statuses += run_trials(waiting, workers, plugins)
-        results = [read_results([trial.folder.path])[0] for trial in trials]
-        if any(result.loss is None for result in results):
-            say("Not every trial of this round has a result. The same command carries on from here.")
-            raise Paused
-        self._seconds += [result.summary.seconds or 0 for result in results if result.status == "completed"]
-        return results
+        if not self.plan_only or all(map(self.outcome, plan.trials)):
+            plan.write_records()
+        return plan.trials
+
+    def outcome(self, trial: Trial) -> Outcome | None:
+        if trial.folder.read_summary().status not in ENDED:
+            return None
+        (result,) = read_results([trial.folder.path])
+        return None if result.loss is None else Outcome.of(result)
+
+    def _cells(self, keys: list[TrialKey]) -> list[Layer]:
+        return [self.arms[key.arm].cell(key.choice, key.seed) for key in keys]
 
     def _data_record(self, config: DataConfig) -> dict[str, Any]:
         if (key := config.model_dump_json()) not in self._data_records:
@@ -202,16 +198,17 @@ class ComparisonRun:
         }
 
     def _plan(self, cells: list[Layer]) -> SweepPlan:
-        return SweepPlan(read_sweep_file(self._sweep_file(cells), Path("compare")), [], self.out, self.workers)
+        sweep = read_sweep_file(self._sweep_file(cells), Path("compare"))
+        return SweepPlan(sweep, [], self.out, self.workers, self._checked)
 
     def _texts(self, cell: Mapping[str, Any]) -> dict[str, str]:
         return as_arguments({ARM: cell}, "compare")
 
-    def _write_round(self, cells: list[Layer]) -> None:
-        path = self.out / f"round-{self._round:02}.yaml"
+    def _write_round(self, agenda: Agenda) -> None:
+        path, cells = self.out / f"round-{agenda.round:02}.yaml", self._cells(agenda.due)
         write_text(path, yaml.safe_dump(self._sweep_file(cells), sort_keys=False, allow_unicode=True))
         file = shlex.quote(str(path))
-        say(f"Round {self._round} has {len(cells)} trials to run. When they have ended, run this command again.")
+        say(f"Round {agenda.round} has {len(cells)} trials to run. When they have ended, run this command again.")
         say(f"  In a Slurm array: normzoo sweep {file} --shard I/N\n  With agents: wandb sweep {file}")
 
 

@@ -54,22 +54,36 @@ class Search:
         rung = last(self.ladders[self.best.place], self.lowest)
         return None if rung is None else Choice(self.best.place, rung)
 
+    @property
+    def has_spares(self) -> bool:
+        """Whether it goes on for as long as another arm does. The other searches leave no gap to fill."""
+        return self.kind == "stride"
+
     def spare(self) -> Choice | None:
-        """Returns a trial for an arm that is done. The other searches leave no gap that one could fill."""
-        if self.kind != "stride":
+        if not self.has_spares:
             return None
         return Choice(self.best.place, spare_rung(self.ladders[self.best.place], self.lowest))
 
 
-def tune(searches: Sequence[Search], rounds: int, train: Callable[[dict[int, Choice]], Sequence[Outcome]]) -> None:
-    """Trains in rounds until all arms are done. `train` gets each arm's choice, by the arm's index."""
+def tune(
+    searches: Sequence[Search], rounds: int, outcome: Callable[[int, Choice], Outcome | None]
+) -> dict[int, Choice]:
+    """Gives each arm a trial a round, until all are done. An arm stops at a trial whose `outcome` is not known yet.
+
+    Returns those trials by arm, the earliest first.
+    """
+    awaited: dict[int, Choice] = {}
     for _ in range(rounds):
-        wanted = [search.wanted() for search in searches]
-        if not any(wanted):
-            return
-        choices = {arm: choice for arm, own in enumerate(wanted) if (choice := own or searches[arm].spare())}
-        for (arm, choice), outcome in zip(choices.items(), train(choices), strict=True):
-            searches[arm].ladders.setdefault(choice.place, {})[choice.rung] = outcome
+        wanted = {arm: search.wanted() for arm, search in enumerate(searches) if arm not in awaited}
+        if not any(wanted.values()):
+            break
+        choices = {arm: choice for arm, own in wanted.items() if (choice := own or searches[arm].spare())}
+        for arm, choice in choices.items():
+            if (known := outcome(arm, choice)) is None:
+                awaited[arm] = choice
+            else:
+                searches[arm].ladders.setdefault(choice.place, {})[choice.rung] = known
+    return awaited
 
 
 def next_rung(tried: Tried, lowest: int) -> int | None:

@@ -9,11 +9,11 @@ from pathlib import Path
 from studies import STUDIES, UNFINISHED, Study
 from trial_files import Row, as_result, as_row, config_hash, read_rows, write_rows
 
-from normzoo.config.layers import Layer
-from normzoo.experiments.comparison import ComparisonRun, Paused
-from normzoo.runs.results import Result
+from normzoo.experiments.comparison import ComparisonRun
+from normzoo.experiments.sweeps.planning import Trial
+from normzoo.reports.choice import Outcome
+from normzoo.runs.results import read_results
 
-SAVE_EVERY = 10  # trials
 ALL = STUDIES | UNFINISHED
 
 
@@ -21,23 +21,17 @@ class RecordedComparison(ComparisonRun):
     def __init__(self, study: Study, out: Path, workers: int | None) -> None:
         super().__init__(study.question(), out, workers, plan_only=False)
         self.study, self.asked = study, dict[str, Row]()
+        self._known = {row["config_hash"]: row for study in ALL.values() for row in read_rows(study.csv)}
 
-    def train_round(self, by_arm: list[tuple[int, Layer]], phase: str, trials_left: int) -> list[Result]:
-        known = {row["config_hash"]: row for study in ALL.values() for row in read_rows(study.csv)}
-        hashes = [config_hash(trial.record) for trial in self.plan_round(by_arm).trials]
-        missing = [cell for cell, key in zip(by_arm, hashes, strict=True) if key not in known]
-        while True:
-            for (arm, _), key in zip(by_arm, hashes, strict=True):
-                if key in known:
-                    self.asked[key] = {"arm": ""} | known[key] | {"arm": self.question.arm_names[arm]}
-            if self.asked:
-                self.save({row["config_hash"]: row for row in read_rows(self.study.csv)} | self.asked)
-            if not missing:
-                break
-            batch, missing = missing[:SAVE_EVERY], missing[SAVE_EVERY:]
-            results = super().train_round(batch, phase, trials_left + len(missing))
-            known |= {row["config_hash"]: row for row in map(as_row, results)}
-        return [as_result(known[key]) for key in hashes]
+    def outcome(self, trial: Trial) -> Outcome | None:
+        key = config_hash(trial.record)
+        if key not in self._known:
+            if super().outcome(trial) is None:
+                return None
+            self._known[key] = as_row(read_results([trial.folder.path])[0])
+        self.asked[key] = {"arm": ""} | self._known[key] | {"arm": self.question.arm_names[int(trial.record.position)]}
+        self.save({row["config_hash"]: row for row in read_rows(self.study.csv)} | self.asked)
+        return Outcome.of(as_result(self._known[key]))
 
     def save(self, rows: dict[str, Row]) -> None:
         places = {name: place for place, name in enumerate(self.study.arms)}
@@ -57,10 +51,8 @@ def main() -> None:
     for name in args.studies:
         comparison = RecordedComparison(ALL[name], args.out.absolute() / name, args.workers)
         comparison.state_cost()
-        try:
-            comparison.tune_and_score()
-        except Paused:
-            raise SystemExit(1) from None
+        if not comparison.tune_and_score():
+            raise SystemExit(1)
         comparison.save(comparison.asked)  # without the rows that the study no longer asks for
 
 

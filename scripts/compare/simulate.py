@@ -52,9 +52,9 @@ def simulate(trials: Trials, start: float, shift: float, seeds: int, random: np.
     """Compares equal arms, of which the second has `shift` added to its loss. The ladder starts near `start` × best."""
     first_lr, shifts = trials.best_lr * start * 2 ** random.uniform(-0.5, 0.5), [0, shift, *[0] * (ARMS - 2)]
 
-    def train(choices: dict[int, Choice]) -> list[Outcome]:
-        losses = [trials.draw(first_lr * 2**choice.rung, random) for choice in choices.values()]
-        return [Outcome(loss, (PRIOR - loss) * (loss < (1 - MARGIN) * PRIOR)) for loss in losses]
+    def train(arm: int, choice: Choice) -> Outcome:
+        loss = trials.draw(first_lr * 2**choice.rung, random)
+        return Outcome(loss, (PRIOR - loss) * (loss < (1 - MARGIN) * PRIOR))
 
     searches = [Search() for _ in range(ARMS)]
     tune(searches, TUNING_TRIALS, train)

@@ -1,5 +1,6 @@
 """Every command, on the pretended device."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -19,9 +20,7 @@ def without_workers(monkeypatch):
     """A worker would be another process, which has only the CPU."""
 
     def run_jobs(jobs, *others):
-        for index, job in enumerate(jobs):
-            if others[3:]:
-                others[3](job)
+        for index, job in enumerate(itertools.takewhile(bool, jobs)):
             yield index, job.run(load_data)
 
     for module in ("sweeps.runner", "diagnosis"):

@@ -15,7 +15,7 @@ from ...runs.trials import label, short_key
 from ...terminal import duration, say
 from .packing import trials_at_a_time
 from .planning import SweepPlan, Trial
-from .runner import run_trials
+from .runner import FixedQueue, run_trials
 from .sweep_file import SweepFile
 
 
@@ -48,7 +48,7 @@ def run_sweep(
 
     plugins = plan.packed_plugins()
     plan.write_records()
-    statuses = run_trials(waiting, workers, plugins)
+    statuses = run_trials(FixedQueue(waiting), workers, plugins)
     if statuses:
         say(f"In {duration(time.monotonic() - started)}: {', '.join(f'{n} {s}' for s, n in statuses.items())}.")
     if statuses["interrupted"]:

@@ -55,10 +55,18 @@ class Trial:
 class SweepPlan:
     """Creating it validates every trial's config and model, and touches neither data nor the folder."""
 
-    def __init__(self, sweep: SweepFile, overrides: Sequence[str], out: Path | None, workers: int | None) -> None:
+    def __init__(
+        self,
+        sweep: SweepFile,
+        overrides: Sequence[str],
+        out: Path | None,
+        workers: int | None,
+        checked: dict[str, Built] | None = None,
+    ) -> None:
+        """Plans that share `checked` build each model once."""
         self.sweep = sweep
         self._fixed = [*sweep.fixed_arguments, *_clearing_alternatives(overrides)]
-        self._checked: dict[str, Built] = {}
+        self._checked = {} if checked is None else checked
         self._workers = workers
         cells = sweep.cells()
         self._check_varied(cells)

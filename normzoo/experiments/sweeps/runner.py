@@ -1,12 +1,15 @@
 """Hands a sweep's trials to workers, and shows how far they are."""
 
 import contextlib
+import itertools
 import json
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
 
 from ...runs.folder import RunFolder
 from ...terminal import StatusLine, duration, say
@@ -17,23 +20,58 @@ from .workers import Ending, run_jobs
 _TAIL_BYTES = 1 << 16
 
 
-def run_trials(trials: Sequence[Trial], count: int, plugins: bytes) -> Counter[str]:
-    """Returns how many ended with each status. Those that an interrupt left count as `interrupted`."""
-    statuses, progress = Counter[str](), _Progress(trials)
+class Queue(Protocol):
+    """The trials to run. Which comes next may depend on how the earlier ones ended."""
 
-    def on_start(trial: Trial) -> None:
-        trial.record.write(trial.folder)  # without the error of an earlier attempt
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether fewer trials may come than `steps_ahead` has."""
+
+    def take(self) -> Trial | None:
+        """Returns None if none is left, or if the next waits for one that runs."""
+
+    def ended(self, trial: Trial, status: str) -> None: ...
+
+    def steps_ahead(self) -> list[int]:
+        """Returns the updates of each trial that has not been taken."""
+
+
+class FixedQueue:
+    is_open_ended = False
+
+    def __init__(self, trials: Sequence[Trial]) -> None:
+        self._waiting = deque((trial, trial.steps - _logged_step(trial.folder)) for trial in trials)
+
+    def take(self) -> Trial | None:
+        return self._waiting.popleft()[0] if self._waiting else None
+
+    def ended(self, trial: Trial, status: str) -> None:
+        pass
+
+    def steps_ahead(self) -> list[int]:
+        return [steps for _, steps in self._waiting]
+
+
+def run_trials(queue: Queue, count: int, plugins: bytes) -> Counter[str]:
+    """Returns how many ended with each status. Those that an interrupt left count as `interrupted`."""
+    statuses, progress, taken = Counter[str](), _Progress(queue), list[Trial]()
+
+    def take() -> Trial | None:
+        if trial := queue.take():
+            trial.record.write(trial.folder)  # without the error of an earlier attempt
+            taken.append(trial)
+            progress.start(trial)
+        return trial
 
     with stop_requests() as stop, progress.line:
-        endings = run_jobs(
-            trials, count, plugins, stop, on_start, lambda running: progress.show(running, statuses.total())
-        )
+        endings = run_jobs((take() for _ in itertools.count()), count, plugins, stop, progress.show)
         with contextlib.closing(endings):
             for index, ending in endings:
                 statuses[ending.status] += 1
-                _conclude(trials[index], ending, f"[{statuses.total()}/{len(trials)}]")
-                progress.finish(trials[index])
-    return statuses + Counter(interrupted=len(trials) - statuses.total())
+                queue.ended(taken[index], ending.status)
+                progress.finish(taken[index])
+                _conclude(taken[index], ending, f"[{progress.counter}]")
+    return statuses + Counter(interrupted=len(queue.steps_ahead()) * stop.is_set())
 
 
 def _conclude(trial: Trial, ending: Ending, counter: str) -> None:
@@ -62,21 +100,32 @@ def _logged_step(folder: RunFolder) -> int:
 class _Progress:
     """Counts updates, so that it has an estimate before the first trial ends."""
 
-    def __init__(self, trials: Sequence[Trial]) -> None:
-        self._trials = len(trials)
-        self._already = {trial.folder.path: _logged_step(trial.folder) for trial in trials}
-        self._total = sum(trial.steps for trial in trials) - sum(self._already.values())
-        self._finished = 0
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._already: dict[Path, int] = {}  # the step at which each trial was taken up
+        self._ended = self._finished_steps = 0
         self._start: tuple[float, int] | None = None  # the first progress, so that start-up is not counted
-        self.line = StatusLine(self._total)
+        self.line = StatusLine(sum(queue.steps_ahead()))
+
+    @property
+    def counter(self) -> str:
+        ahead = len(self._queue.steps_ahead())
+        return f"{self._ended}/{'≤' * (ahead > 0 and self._queue.is_open_ended)}{len(self._already) + ahead}"
+
+    def start(self, trial: Trial) -> None:
+        self._already[trial.folder.path] = _logged_step(trial.folder)
 
     def finish(self, trial: Trial) -> None:
-        self._finished += trial.steps - self._already[trial.folder.path]
+        self._ended += 1
+        self._finished_steps += trial.steps - self._already[trial.folder.path]
 
-    def show(self, running: Sequence[Trial], ended: int) -> None:
-        done = self._finished + sum(max(0, _logged_step(t.folder) - self._already[t.folder.path]) for t in running)
+    def show(self, running: Sequence[Trial]) -> None:
+        steps = [(trial, max(_logged_step(trial.folder), self._already[trial.folder.path])) for trial in running]
+        done = self._finished_steps + sum(step - self._already[trial.folder.path] for trial, step in steps)
+        to_do = sum(trial.steps - step for trial, step in steps) + sum(self._queue.steps_ahead())
         if self._start is None:
             self._start = (time.monotonic(), done) if done else None
         elif done > self._start[1] and (seconds := time.monotonic() - self._start[0]) > 3:
-            left = seconds / (done - self._start[1]) * (self._total - done)
-            self.line.show(done, f"{ended}/{self._trials} trials done, {len(running)} running, {duration(left)} left")
+            left = "up to " * self._queue.is_open_ended + duration(seconds / (done - self._start[1]) * to_do)
+            self.line.set_total(done + to_do)
+            self.line.show(done, f"{self.counter} trials done, {len(running)} running, {left} left")

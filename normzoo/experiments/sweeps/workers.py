@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -10,8 +11,7 @@ import sys
 import threading
 import traceback
 import types
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -91,46 +91,57 @@ class Worker:
 
 
 def run_jobs(
-    jobs: Sequence[Job],
+    jobs: Iterable[Job | None],
     count: int,
     plugins: bytes,
     stop: threading.Event | None = None,
-    on_start: Callable[[Any], None] = lambda job: None,
     on_tick: Callable[[list[Any]], None] = lambda running: None,
 ) -> Generator[tuple[int, Ending], None, None]:
-    """Runs `count` jobs at a time, and yields each one's index as it ends. `stop` asks the running ones to end."""
+    """Runs `count` jobs at a time, and yields each one's index as it ends. `stop` asks the running ones to end.
+
+    It takes a job only when a worker is free. In place of one, None says that the next waits for those that run.
+    """
     gpus: Sequence[str | None] = hardware.gpu_names()
     gpus, stop = gpus or [None], stop or threading.Event()
-    waiting, workers = deque(jobs), list[Worker]()
-    places = {id(job): index for index, job in enumerate(jobs)}
+    waiting, indices = iter(jobs), itertools.count()
+    workers: dict[int, Worker] = {}  # by slot
+    running: dict[int, int] = {}  # the index of each slot's job
     try:
-        workers += [Worker(gpus[index % len(gpus)], plugins) for index in range(min(count, len(jobs)))]
-        while (waiting and not stop.is_set()) or any(worker.job for worker in workers):
-            for index, worker in enumerate(workers):
-                if worker.job is not None and (ending := worker.ending()):
-                    job, worker.job = worker.job, None
-                    yield (
-                        places[id(job)],
-                        Ending("interrupted", None) if stop.is_set() and ending.status == "crashed" else ending,
-                    )
-                    if ending.status == "crashed":  # its state, a GPU's for one, may be past use
-                        worker.close()
-                        worker.join()
-                if stop.is_set():
-                    worker.interrupt()
-                elif worker.job is None and waiting:
-                    if not worker.is_alive:
-                        worker = workers[index] = Worker(worker.gpu, plugins)
-                    on_start(waiting[0])
-                    worker.start(waiting.popleft())
-            if running := [worker for worker in workers if worker.job is not None]:
-                on_tick([worker.job for worker in running])
-                wait([worker.connection for worker in running], timeout=0.5)
+        while True:
+            taken: dict[int, Job] = {}
+            for slot in (slot for slot in range(count) if slot not in running):
+                if stop.is_set() or (job := next(waiting, None)) is None:
+                    break
+                taken[slot] = job
+                if slot not in workers or not workers[slot].is_alive:
+                    workers[slot] = Worker(gpus[slot % len(gpus)], plugins)
+            for slot, job in taken.items():  # now, so that new workers import side by side
+                running[slot] = next(indices)
+                workers[slot].start(job)
+            if not running:
+                return
+            for slot, ending in _next_endings({slot: workers[slot] for slot in running}, stop, on_tick).items():
+                workers[slot].job, has_crashed = None, ending.status == "crashed"
+                yield running.pop(slot), Ending("interrupted", None) if has_crashed and stop.is_set() else ending
+                if has_crashed:  # its state, a GPU's for one, may be past use
+                    workers[slot].close()
+                    workers[slot].join()
     finally:
-        for worker in workers:
+        for worker in workers.values():
             worker.close()
-        for worker in workers:
+        for worker in workers.values():
             worker.join()
+
+
+def _next_endings(
+    busy: dict[int, Worker], stop: threading.Event, on_tick: Callable[[list[Any]], None]
+) -> dict[int, Ending]:
+    while not (endings := {slot: ending for slot, worker in busy.items() if (ending := worker.ending())}):
+        for worker in busy.values() if stop.is_set() else ():
+            worker.interrupt()
+        on_tick([worker.job for worker in busy.values()])
+        wait([worker.connection for worker in busy.values()], timeout=0.5)
+    return endings
 
 
 @contextlib.contextmanager
