@@ -158,15 +158,14 @@ def _rung(name: str, *overrides: str, data: str = Study.data, without: str = "")
 
 _TEN_CLASSES = ("--data.name=tiny-imagenet", "--data.classes=10", "--data.holdout=1000", "--model.img_size=32")
 TINY = _rung("tiny", *_TEN_CLASSES, data="Tiny ImageNet")
-WIDE = _rung("wide", "--proxy=1.5", without="LayerScale")
-WHOLE_WIDE = _rung("wide-whole", "--proxy=1.5")
+WIDE = _rung("wide", "--proxy=1.5")
 LONG = _rung("long", "--train.steps=9600")
 RUNGS = {"width 256": WIDE, "Tiny ImageNet": TINY, "9,600 steps": LONG}
 
 STUDIES = {
     study.name: study for study in (WARMUP, GATES, NORMS, ATTENTION, STREAMS, CONVNEXT, DIT, CONTROLS, WIDE, TINY)
 }
-UNFINISHED = {study.name: study for study in (WHOLE_WIDE, LONG)}  # which the page has no results of
+UNFINISHED = {study.name: study for study in (LONG,)}  # which the page has no results of
 
 
 class Design(NamedTuple):

@@ -131,8 +131,8 @@ def on_rung(finding: Design, rung: Study) -> dict[int, float]:
 def on_rungs(finding: Design) -> dict[str, tuple[dict[int, float], str | None]]:
     """Returns its differences on each rung that has a result for it, and what became of it there."""
     rungs = {title: rung for title, rung in RUNGS.items() if rung.name in STUDIES and finding.name in rung.arms}
-    done = {title: on_rung(finding, rung) for title, rung in rungs.items()}
-    return {title: (own, trend([differences(finding), own])) for title, own in done.items()}
+    first, done = differences(finding), {title: on_rung(finding, rung) for title, rung in rungs.items()}
+    return {title: (own, trend([first, own])) for title, own in done.items()}
 
 
 def trends_table() -> str:
