@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...errors import RefusedCombinationError
 from ...internals import is_hooked
-from .norms import upcast
+from .precision import upcast
 from .residual import BlockPlan, Branch, Shared
 from .rope import rotate
 

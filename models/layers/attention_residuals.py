@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .connections import ROUTING_EPS, Connection, ConnectionSite, Function, Scorer, register_residual
-from .norms import upcast
+from .precision import upcast
 
 Sources = tuple[Tensor, ...]  # not stacked, which would keep a copy of each for every later sublayer
 

@@ -11,7 +11,7 @@ from ..base_size import Growth, Ratios
 from ..design import Design
 from ..initialization import DEFAULT_STD, InitAtBaseScale, describe_weight
 from .inits import INITS
-from .norms import upcast
+from .precision import upcast
 
 
 class UnitLength(nn.Module):

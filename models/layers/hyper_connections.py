@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ...errors import RefusedCombinationError
 from .connections import ROUTING_EPS, Connection, ConnectionSite, Function, Scorer, register_residual
-from .norms import outside_autocast, upcast
+from .precision import outside_autocast, upcast
 
 DYNAMIC_SCALE = 0.01
 SINKHORN_ROUNDS = 20

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...errors import OptionError, RefusedCombinationError
 from .depthwise import DepthwiseConv
-from .norms import upcast
+from .precision import upcast
 from .residual import BlockPlan, Branch
 
 

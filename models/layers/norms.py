@@ -1,6 +1,5 @@
 """The norms. Each is written once, for tensors whose last axis holds the channels."""
 
-import contextlib
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from ...errors import OptionError, RefusedCombinationError
 from ...internals import traceable_assert
 from ...names import Registry
+from .precision import upcast
 
 NormFactory = Callable[..., nn.Module]
 Factory = TypeVar("Factory", bound=NormFactory)
@@ -41,17 +41,6 @@ def register_norm(name: str) -> Callable[[Factory], Factory]:
         return factory
 
     return register
-
-
-@torch.fx.wrap
-def upcast(x: Tensor) -> Tensor:
-    """Returns `x` in fp32, unless it is already wider."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def outside_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Switches autocast off on the device of `x`. The meta device, where FLOPs are counted, has none to switch."""
-    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 class Norm(nn.Module):

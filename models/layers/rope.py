@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .norms import upcast
+from .precision import upcast
 
 BASE = 100
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .norms import outside_autocast, upcast
+from .precision import outside_autocast, upcast
 
 SETTLING_STEPS = 50
 

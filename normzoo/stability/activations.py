@@ -15,7 +15,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.overrides import TorchFunctionMode
 
 from ..internals import AnyBatchNorm, full_tensor, fused_attention_arguments, scratch_buffers
-from ..models.layers.norms import DynamicTanh, outside_autocast, upcast
+from ..models.layers.norms import DynamicTanh
+from ..models.layers.precision import outside_autocast, upcast
 from ..models.layers.residual import Block, Residual
 from ..models.structure import Structure
 from .probes import INPUT, PROBES, Readings, magnitude, ratio

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..internals import full_tensor
-from ..models.layers.norms import upcast
+from ..models.layers.precision import upcast
 from ..names import Registry
 
 Readings = dict[str, dict[str, Tensor | float]]  # probe -> block label -> a scalar, which stays on its device
