@@ -76,10 +76,34 @@ WARMUP = Study("warmup", PLACEMENTS | _NO_WARMUP | REMEDIES)
 _GATES = {"LayerScale": "layerscale", "ReZero": "rezero", "Fixup": "fixup", "T-Fixup": "t-fixup"}
 GATES = Study("gates", {"No gate": _RECIPE} | {name: _with_embedding_norm(preset) for name, preset in _GATES.items()})
 
+_GATE_LRS = {
+    "No gate": "6.25e-5",
+    "LayerScale": "1.25e-4",
+    "ReZero": "2.5e-4",
+    "Fixup": "1.25e-4",
+    "T-Fixup": "1.25e-4",
+}
+DEEP = Study(
+    "deep",
+    {name: f"{GATES.arms[name]} optim.lr={lr}" for name, lr in _GATE_LRS.items()},  # each one's choice at depth 12
+    search="near",
+    overrides=(_FP32, "--model.depth=36"),
+    scale="depth 36",
+)
+
 NORMS = Study(
     "norms",
     {"LayerNorm": _RECIPE} | {name: f"model.norm={name.lower()}" for name in ("RMSNorm", "ScaleNorm", "DyT", "Derf")},
     tune={"model.norm_args.alpha_init": ["0.5", "0.25", "0.125", "1", "2"]},
+)
+
+_WIDTH_256 = "--proxy=1.5"
+SCALENORM = Study(
+    "scalenorm",
+    {"LayerNorm": _RECIPE, "ScaleNorm": f"{NORMS.arms['ScaleNorm']} optim.lr=1.25e-4"},
+    search="near",
+    overrides=(_FP32, _WIDTH_256),
+    scale="width 256",
 )
 
 # On ablation_vit.yaml the quick stem and head limit the learning rate before attention's logits grow.
@@ -158,14 +182,14 @@ def _rung(name: str, *overrides: str, data: str = Study.data, without: str = "")
 
 _TEN_CLASSES = ("--data.name=tiny-imagenet", "--data.classes=10", "--data.holdout=1000", "--model.img_size=32")
 TINY = _rung("tiny", *_TEN_CLASSES, data="Tiny ImageNet")
-WIDE = _rung("wide", "--proxy=1.5")
+WIDE = _rung("wide", _WIDTH_256)
 LONG = _rung("long", "--train.steps=9600")
 RUNGS = {"width 256": WIDE, "Tiny ImageNet": TINY, "9,600 steps": LONG}
 
 STUDIES = {
     study.name: study for study in (WARMUP, GATES, NORMS, ATTENTION, STREAMS, CONVNEXT, DIT, CONTROLS, WIDE, TINY)
 }
-UNFINISHED = {study.name: study for study in (LONG,)}  # which the page has no results of
+UNFINISHED = {study.name: study for study in (LONG, DEEP, SCALENORM)}  # which the page has no results of
 
 
 class Design(NamedTuple):
