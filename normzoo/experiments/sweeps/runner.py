@@ -104,7 +104,7 @@ class _Progress:
         self._queue = queue
         self._already: dict[Path, int] = {}  # the step at which each trial was taken up
         self._ended = self._finished_steps = 0
-        self._start: tuple[float, int] | None = None  # the first progress, so that start-up is not counted
+        self._recent = deque[tuple[float, int]]()  # when each count of updates was first seen
         self.line = StatusLine(sum(queue.steps_ahead()))
 
     @property
@@ -123,9 +123,16 @@ class _Progress:
         steps = [(trial, max(_logged_step(trial.folder), self._already[trial.folder.path])) for trial in running]
         done = self._finished_steps + sum(step - self._already[trial.folder.path] for trial, step in steps)
         to_do = sum(trial.steps - step for trial, step in steps) + sum(self._queue.steps_ahead())
-        if self._start is None:
-            self._start = (time.monotonic(), done) if done else None
-        elif done > self._start[1] and (seconds := time.monotonic() - self._start[0]) > 3:
-            left = "up to " * self._queue.is_open_ended + duration(seconds / (done - self._start[1]) * to_do)
+        if seconds := self._seconds_per_update(done):
+            left = "up to " * self._queue.is_open_ended + duration(seconds * to_do)
             self.line.set_total(done + to_do)
             self.line.show(done, f"{self.counter} trials done, {len(running)} running, {left} left")
+
+    def _seconds_per_update(self, done: int) -> float | None:
+        """Times the later half of the updates, since starting and compiling fall among the first."""
+        if not self._recent or done > self._recent[-1][1]:
+            self._recent.append((time.monotonic(), done))
+        while self._recent[0][1] < done / 2:
+            self._recent.popleft()
+        (start, first), (end, last) = self._recent[0], self._recent[-1]
+        return (end - start) / (last - first) if end - start > 3 else None
