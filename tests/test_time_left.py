@@ -2,19 +2,40 @@
 
 from types import SimpleNamespace
 
+import pytest
+
 from normzoo.experiments.sweeps import runner
 from normzoo.runs.folder import RunFolder
 from normzoo.terminal import StatusLine
 
 
-def test_starting_and_compiling_do_not_count_towards_the_time_left(tmp_path, monkeypatch):
-    trial, shown = SimpleNamespace(folder=RunFolder(tmp_path), steps=100), []
-    monkeypatch.setattr(StatusLine, "show", lambda self, done, text: shown.append(text))
-    progress = runner._Progress(runner.FixedQueue([trial]))  # a second trial waits
-    progress.start(trial)
+@pytest.fixture
+def status_lines(tmp_path, monkeypatch):
+    def run(steps_by_time):
+        """Gives the lines shown while trials of 100 updates log these steps, and one more trial waits."""
+        folders = [tmp_path / str(index) for index in range(len(steps_by_time[0]))]
+        trials, shown = [SimpleNamespace(folder=RunFolder(folder), steps=100) for folder in folders], []
+        monkeypatch.setattr(StatusLine, "show", lambda self, done, text: shown.append(text))
+        progress = runner._Progress(runner.FixedQueue(trials[:1]))
+        for trial in trials:
+            trial.folder.path.mkdir()
+            progress.start(trial)
+        for now, steps in steps_by_time.items():
+            for trial, step in zip(trials, steps, strict=True):
+                trial.folder.metrics.write_text(f'{{"step": {step}}}\n')
+            monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=lambda now=now: now))
+            progress.show(trials)
+        return shown
+
+    return run
+
+
+def test_starting_and_compiling_do_not_count_towards_the_time_left(status_lines):
     # It takes 20 s to start and 600 s to compile, and then a second for each update.
-    for now, step in ((0, 0), (20, 1), (300, 1), (629, 10), (639, 20), (649, 30)):
-        trial.folder.metrics.write_text(f'{{"step": {step}}}\n')
-        monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=lambda now=now: now))
-        progress.show([trial])
+    shown = status_lines({0: [0], 20: [1], 300: [1], 629: [10], 639: [20], 649: [30]})
     assert shown == ["0/2 trials done, 1 running, 3m 00s left", "0/2 trials done, 1 running, 2m 50s left"]
+
+
+def test_the_gap_between_two_workers_starts_is_not_taken_for_an_update(status_lines):
+    shown = status_lines({0: [0, 0], 20: [1, 0], 30: [1, 1], 39: [10, 10], 49: [20, 20]})
+    assert shown == ["0/3 trials done, 2 running, 2m 10s left"]

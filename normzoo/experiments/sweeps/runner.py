@@ -123,7 +123,8 @@ class _Progress:
         steps = [(trial, max(_logged_step(trial.folder), self._already[trial.folder.path])) for trial in running]
         done = self._finished_steps + sum(step - self._already[trial.folder.path] for trial, step in steps)
         to_do = sum(trial.steps - step for trial, step in steps) + sum(self._queue.steps_ahead())
-        if seconds := self._seconds_per_update(done):
+        # Each trial logs its first update as soon as it has started, which says nothing of the pace.
+        if done > len(running) and (seconds := self._seconds_per_update(done)):
             left = "up to " * self._queue.is_open_ended + duration(seconds * to_do)
             self.line.set_total(done + to_do)
             self.line.show(done, f"{self.counter} trials done, {len(running)} running, {left} left")
