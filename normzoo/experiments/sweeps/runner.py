@@ -1,6 +1,7 @@
 """Hands a sweep's trials to workers, and shows how far they are."""
 
 import contextlib
+import heapq
 import itertools
 import json
 import os
@@ -97,14 +98,23 @@ def _logged_step(folder: RunFolder) -> int:
         return 0
 
 
+def _busiest_share(to_do: Sequence[int], workers: int) -> int:
+    """Returns the updates of the worker that ends last, if each trial goes to the first that is free."""
+    shares = [0] * workers
+    for steps in to_do:
+        heapq.heapreplace(shares, shares[0] + steps)
+    return max(shares)
+
+
 class _Progress:
     """Counts updates, so that it has an estimate before the first trial ends."""
 
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
         self._already: dict[Path, int] = {}  # the step at which each trial was taken up
-        self._ended = self._finished_steps = 0
-        self._recent = deque[tuple[float, int]]()  # when each count of updates was first seen
+        self._ended = self._finished_steps = self._workers = 0
+        self._shown_at, self._worker_seconds = time.monotonic(), 0.0
+        self._recent = deque[tuple[float, int]]()  # the worker-seconds at which each count of updates was first seen
         self.line = StatusLine(sum(queue.steps_ahead()))
 
     @property
@@ -120,19 +130,22 @@ class _Progress:
         self._finished_steps += trial.steps - self._already[trial.folder.path]
 
     def show(self, running: Sequence[Trial]) -> None:
+        now = time.monotonic()
+        self._worker_seconds += (now - self._shown_at) * len(running)
+        self._shown_at, self._workers = now, max(self._workers, len(running))
         steps = [(trial, max(_logged_step(trial.folder), self._already[trial.folder.path])) for trial in running]
         done = self._finished_steps + sum(step - self._already[trial.folder.path] for trial, step in steps)
-        to_do = sum(trial.steps - step for trial, step in steps) + sum(self._queue.steps_ahead())
+        to_do = [trial.steps - step for trial, step in steps] + self._queue.steps_ahead()
         # Each trial logs its first update as soon as it has started, which says nothing of the pace.
         if done > len(running) and (seconds := self._seconds_per_update(done)):
-            left = "up to " * self._queue.is_open_ended + duration(seconds * to_do)
-            self.line.set_total(done + to_do)
+            left = "up to " * self._queue.is_open_ended + duration(seconds * _busiest_share(to_do, self._workers))
+            self.line.set_total(done + sum(to_do))
             self.line.show(done, f"{self.counter} trials done, {len(running)} running, {left} left")
 
     def _seconds_per_update(self, done: int) -> float | None:
-        """Times the later half of the updates, since starting and compiling fall among the first."""
+        """Times one worker over the later half of the updates, since starting and compiling fall among the first."""
         if not self._recent or done > self._recent[-1][1]:
-            self._recent.append((time.monotonic(), done))
+            self._recent.append((self._worker_seconds, done))
         while self._recent[0][1] < done / 2:
             self._recent.popleft()
         (start, first), (end, last) = self._recent[0], self._recent[-1]
