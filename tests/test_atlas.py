@@ -52,7 +52,9 @@ def test_a_study_holds_the_trials_that_its_search_asks_for_and_five_fresh_seeds(
 @pytest.mark.parametrize("name", STUDIES)
 def test_only_the_arms_that_see_their_images_many_times_are_said_to_overfit(name, script):
     analysis = script("trial_files").read_study(script("studies").STUDIES[name])
-    assert {arm.final.overfits for arm in analysis.arms} == {name == "tiny"}
+    # In the long runs the other arms' gaps are within the noise of a single training batch.
+    expected = {"tiny": [arm.name for arm in analysis.arms], "long": ["Pre-norm + embedding norm"]}
+    assert [arm.name for arm in analysis.arms if arm.final.overfits] == expected.get(name, [])
 
 
 def test_a_printed_command_asks_for_the_recorded_trials(script, cli, monkeypatch):
@@ -95,7 +97,7 @@ def test_each_study_has_its_figure_drawn_from_data(script):
     figures = script("figures").FIGURES
     assert list(figures) == STUDIES == list(script("studies").STUDIES)
     for name, draw in figures.items():
-        least = 4 if name in ("dit", "wide") else 5  # these tried four learning rates; the floor alone has two points
+        least = 4 if name in ("dit", "wide", "scalenorm") else 5  # these tried four learning rates; the floor has two
         for axes in draw().axes:
             assert len({x for line in axes.lines for x in line.get_xdata()}) >= least
             if not axes.get_xlabel().startswith("training time"):  # which has one point for each arm
@@ -113,8 +115,11 @@ def test_the_panel_of_training_time_shows_each_arms_mean_loss_at_its_cost(script
     assert [line.get_ydata()[0] for line in lines] == pytest.approx(list(losses.mean()))
 
 
-@pytest.mark.parametrize(("rung", "is_worse", "word"), [("wide", True, "holds"), ("tiny", False, "flips")])
-def test_post_norms_trend_is_that_of_paired_t_intervals(rung, is_worse, word):
+@pytest.mark.parametrize(
+    ("rung", "ends_above_zero", "word"),
+    [("wide", (True, True), "holds"), ("long", (False, True), "shrinks"), ("tiny", (False, False), "flips")],
+)
+def test_post_norms_trend_is_that_of_paired_t_intervals(rung, ends_above_zero, word):
     row = next(line for line in PAGE.splitlines() if line.startswith("| Post-norm | +"))
     signs = []
     for name in ("warmup", rung):
@@ -124,4 +129,4 @@ def test_post_norms_trend_is_that_of_paired_t_intervals(rung, is_worse, word):
         interval = f"{(high + low) / 2:+.3f} ± {(high - low) / 2:.3f}"
         assert interval in row
         signs.append((low > 0, high > 0))
-    assert signs == [(True, True), (is_worse, is_worse)] and f"{interval}, {word}" in row
+    assert signs == [(True, True), ends_above_zero] and f"{interval}, {word}" in row

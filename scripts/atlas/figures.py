@@ -1,6 +1,6 @@
 """The atlas's figures, one for each study."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 
 import numpy as np
@@ -11,17 +11,21 @@ from studies import (
     ATTENTION,
     CONTROLS,
     CONVNEXT,
+    DEEP,
     DIT,
     FINDINGS,
     GATES,
+    LONG,
     LONGER,
     NORMED_BASELINE,
     NORMS,
     PLACEMENTS,
+    SCALENORM,
     STREAMS,
     TINY,
     WARMUP,
     WIDE,
+    Design,
     Study,
     without_warmup,
 )
@@ -72,9 +76,8 @@ def _loss_by_time(axes: Axes, arms: Mapping[str, ArmAnalysis], times: Mapping[st
     label_axes(axes, "training time / pre-norm's", "held-out loss", may_be_log=False)
 
 
-def _differences_by_rung(axes: Axes, rung: Study, labels: tuple[str, str]) -> None:
+def _differences_by_rung(axes: Axes, findings: Sequence[Design], rung: Study, labels: tuple[str, str]) -> None:
     """Draws each finding's mean difference and its interval, over a dot for each seed."""
-    findings = [finding for finding in FINDINGS if finding.name in rung.arms]
     for index, (finding, style) in enumerate(zip(findings, islice(styles(), 1, None), strict=False)):
         for place, by_seed in enumerate((differences(finding), on_rung(finding, rung))):
             x, difference = place + 0.2 * (index - (len(findings) - 1) / 2), estimate(list(by_seed.values()))
@@ -117,12 +120,20 @@ def warmup() -> Figure:
     return figure
 
 
-def gates() -> Figure:
-    arms = arms_of(read_study(GATES))
+def _gate_figure(study: Study) -> Figure:
+    arms = arms_of(read_study(study))
     figure, (middle, right) = _start_figure(arms, 3, height=3.2, width=3.6)
     _probe_by_block(middle, arms, "branch_ratio_attn", "attention's output / stream")
     _probe_by_block(right, arms, "branch_ratio_mlp", "MLP's output / stream")
     return figure
+
+
+def gates() -> Figure:
+    return _gate_figure(GATES)
+
+
+def deep() -> Figure:
+    return _gate_figure(DEEP)
 
 
 def norms() -> Figure:
@@ -130,6 +141,10 @@ def norms() -> Figure:
     figure, (right,) = _start_figure(arms, 2, height=3.2, width=4.8)
     _probe_by_block(right, arms, "stream_rms", "stream's RMS")
     return figure
+
+
+def scalenorm() -> Figure:
+    return _rung_figure(SCALENORM, "Width 64", "Width 256", [Design("ScaleNorm", NORMS, NORMS.baseline)])
 
 
 def attention() -> Figure:
@@ -167,9 +182,9 @@ def controls() -> Figure:
     return figure
 
 
-def _rung_figure(rung: Study, before: str, after: str) -> Figure:
+def _rung_figure(rung: Study, before: str, after: str, findings: Sequence[Design] = FINDINGS) -> Figure:
     figure, (right,) = _start_figure(arms_of(read_study(rung)), 2, height=3.2, width=4.8, title=after, floor=False)
-    _differences_by_rung(right, rung, (before, after))
+    _differences_by_rung(right, findings, rung, (before, after))
     return figure
 
 
@@ -177,10 +192,15 @@ def wide() -> Figure:
     return _rung_figure(WIDE, "Width 64", "Width 256")
 
 
+def long() -> Figure:
+    return _rung_figure(LONG, "600 steps", LONG.scale)
+
+
 def tiny() -> Figure:
     return _rung_figure(TINY, Study.data, TINY.data)
 
 
 FIGURES = {
-    draw.__name__: draw for draw in (warmup, gates, norms, attention, streams, convnext, dit, controls, wide, tiny)
+    draw.__name__: draw
+    for draw in (warmup, gates, deep, norms, scalenorm, attention, streams, convnext, dit, controls, wide, long, tiny)
 }

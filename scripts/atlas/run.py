@@ -6,7 +6,7 @@ It is the study's `normzoo compare`, except that a config with a row in any of t
 import argparse
 from pathlib import Path
 
-from studies import STUDIES, UNFINISHED, Study
+from studies import STUDIES, Study
 from trial_files import Row, as_result, as_row, config_hash, read_rows, write_rows
 
 from normzoo.experiments.comparison import ComparisonRun
@@ -14,14 +14,12 @@ from normzoo.experiments.sweeps.planning import Trial
 from normzoo.reports.choice import Outcome
 from normzoo.runs.results import read_results
 
-ALL = STUDIES | UNFINISHED
-
 
 class RecordedComparison(ComparisonRun):
     def __init__(self, study: Study, out: Path, workers: int | None) -> None:
         super().__init__(study.question(), out, workers, plan_only=False)
         self.study, self.asked = study, dict[str, Row]()
-        self._known = {row["config_hash"]: row for study in ALL.values() for row in read_rows(study.csv)}
+        self._known = {row["config_hash"]: row for study in STUDIES.values() for row in read_rows(study.csv)}
 
     def outcome(self, trial: Trial) -> Outcome | None:
         key = config_hash(trial.record)
@@ -44,12 +42,12 @@ class RecordedComparison(ComparisonRun):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="+", choices=ALL)
+    parser.add_argument("studies", nargs="+", choices=STUDIES)
     parser.add_argument("--out", type=Path, default=Path("runs/atlas"), help="for the trials' run folders")
     parser.add_argument("--workers", type=int)
     args = parser.parse_args()
     for name in args.studies:
-        comparison = RecordedComparison(ALL[name], args.out.absolute() / name, args.workers)
+        comparison = RecordedComparison(STUDIES[name], args.out.absolute() / name, args.workers)
         comparison.state_cost()
         if not comparison.tune_and_score():
             raise SystemExit(1)

@@ -76,16 +76,10 @@ WARMUP = Study("warmup", PLACEMENTS | _NO_WARMUP | REMEDIES)
 _GATES = {"LayerScale": "layerscale", "ReZero": "rezero", "Fixup": "fixup", "T-Fixup": "t-fixup"}
 GATES = Study("gates", {"No gate": _RECIPE} | {name: _with_embedding_norm(preset) for name, preset in _GATES.items()})
 
-_GATE_LRS = {
-    "No gate": "6.25e-5",
-    "LayerScale": "1.25e-4",
-    "ReZero": "2.5e-4",
-    "Fixup": "1.25e-4",
-    "T-Fixup": "1.25e-4",
-}
+_GATE_LRS = ("6.25e-5", "1.25e-4", "2.5e-4", "1.25e-4", "1.25e-4")  # each arm's choice at depth 12
 DEEP = Study(
     "deep",
-    {name: f"{GATES.arms[name]} optim.lr={lr}" for name, lr in _GATE_LRS.items()},  # each one's choice at depth 12
+    {name: f"{settings} optim.lr={lr}" for (name, settings), lr in zip(GATES.arms.items(), _GATE_LRS, strict=True)},
     search="near",
     overrides=(_FP32, "--model.depth=36"),
     scale="depth 36",
@@ -175,21 +169,21 @@ _FINDING_ARMS = {
 }
 
 
-def _rung(name: str, *overrides: str, data: str = Study.data, without: str = "") -> Study:
-    arms = {arm: settings for arm, settings in _FINDING_ARMS.items() if arm != without}
-    return Study(name, arms, search="near", overrides=(_FP32, *overrides), data=data)
+def _rung(name: str, scale: str, *overrides: str, data: str = Study.data) -> Study:
+    return Study(name, _FINDING_ARMS, search="near", overrides=(_FP32, *overrides), scale=scale, data=data)
 
 
 _TEN_CLASSES = ("--data.name=tiny-imagenet", "--data.classes=10", "--data.holdout=1000", "--model.img_size=32")
-TINY = _rung("tiny", *_TEN_CLASSES, data="Tiny ImageNet")
-WIDE = _rung("wide", _WIDTH_256)
-LONG = _rung("long", "--train.steps=9600")
-RUNGS = {"width 256": WIDE, "Tiny ImageNet": TINY, "9,600 steps": LONG}
+WIDE = _rung("wide", "width 256", _WIDTH_256)
+TINY = _rung("tiny", "Tiny ImageNet", *_TEN_CLASSES, data="Tiny ImageNet")
+LONG = _rung("long", "9,600 steps", "--train.steps=9600")
+RUNGS = (WIDE, LONG, TINY)
+REPEATS = (DEEP, SCALENORM, *RUNGS)  # the studies that try another's designs again, with one setting changed
 
 STUDIES = {
-    study.name: study for study in (WARMUP, GATES, NORMS, ATTENTION, STREAMS, CONVNEXT, DIT, CONTROLS, WIDE, TINY)
+    study.name: study
+    for study in (WARMUP, GATES, DEEP, NORMS, SCALENORM, ATTENTION, STREAMS, CONVNEXT, DIT, CONTROLS, *RUNGS)
 }
-UNFINISHED = {study.name: study for study in (LONG, DEEP, SCALENORM)}  # which the page has no results of
 
 
 class Design(NamedTuple):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from studies import BASELINE, COSTS, DESIGNS, FINDINGS, LINEAR, RUNGS, STUDIES, Design, Study, without_warmup
+from studies import BASELINE, COSTS, DESIGNS, FINDINGS, LINEAR, REPEATS, RUNGS, STUDIES, Design, Study, without_warmup
 from trial_files import Row, read_rows, read_study
 
 from normzoo.models.description import text_table
@@ -62,13 +62,9 @@ def _cost_of_no_warmup(name: str, arms: dict[str, ArmAnalysis]) -> str:
 
 
 def _checked_up_to(design: Design) -> str:
-    notes = [
-        f"{title}: {word}"
-        for finding in FINDINGS
-        if finding.name == design.name
-        for title, (_, word) in on_rungs(finding).items()
-    ]
-    return "; ".join([design.study.scale, *notes])
+    design = next((finding for finding in FINDINGS if finding.name == design.name), design)
+    repeats = [study for study in REPEATS if design.name in study.arms and design.name != study.baseline]
+    return "; ".join(f"{study.scale}: {_trend(design, study)}" for study in repeats) or design.study.scale
 
 
 def designs_table() -> str:
@@ -128,11 +124,8 @@ def on_rung(finding: Design, rung: Study) -> dict[int, float]:
     return differences(Design(finding.name, rung, rung.baseline))
 
 
-def on_rungs(finding: Design) -> dict[str, tuple[dict[int, float], str | None]]:
-    """Returns its differences on each rung that has a result for it, and what became of it there."""
-    rungs = {title: rung for title, rung in RUNGS.items() if rung.name in STUDIES and finding.name in rung.arms}
-    first, done = differences(finding), {title: on_rung(finding, rung) for title, rung in rungs.items()}
-    return {title: (own, trend([first, own])) for title, own in done.items()}
+def _trend(finding: Design, rung: Study) -> str | None:
+    return trend([differences(finding), on_rung(finding, rung)])
 
 
 def trends_table() -> str:
@@ -144,8 +137,9 @@ def trends_table() -> str:
     rows = []
     for finding in FINDINGS:
         row = {"Δ loss of": finding.name, Study.scale: interval(differences(finding))}
-        row |= dict.fromkeys(RUNGS, "no result")
-        rows.append(row | {title: f"{interval(own)}, {word}" for title, (own, word) in on_rungs(finding).items()})
+        rows.append(
+            row | {rung.scale: f"{interval(on_rung(finding, rung))}, {_trend(finding, rung)}" for rung in RUNGS}
+        )
     return Table("", rows).markdown()
 
 
