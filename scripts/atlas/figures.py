@@ -20,6 +20,7 @@ from studies import (
     NORMED_BASELINE,
     NORMS,
     PLACEMENTS,
+    POSTNORM,
     SCALENORM,
     STREAMS,
     TINY,
@@ -85,7 +86,7 @@ def _differences_by_rung(axes: Axes, findings: Sequence[Design], rung: Study, la
             axes.plot([x + 0.04] * len(by_seed), list(by_seed.values()), ".", color=style["color"], alpha=0.4)
             axes.errorbar(x, difference.mean, difference.margin, marker="o", color=style["color"])
     axes.axhline(0, color=COLOURS[0], linewidth=1.4)
-    label_axes(axes, "", "loss less pre-norm's", may_be_log=False)
+    label_axes(axes, "", "loss less the baseline's", may_be_log=False)
     axes.set_xticks(range(len(labels)), labels)
 
 
@@ -120,6 +121,17 @@ def warmup() -> Figure:
     return figure
 
 
+def _attention_figure(study: Study) -> Figure:
+    arms = arms_of(read_study(study))
+    figure, (right,) = _start_figure(arms, 2, height=3.2, width=4.8)
+    _probe_by_lr(right, arms, "attn_max_logit", "largest attention logit")
+    return figure
+
+
+def postnorm() -> Figure:
+    return _attention_figure(POSTNORM)
+
+
 def _gate_figure(study: Study) -> Figure:
     arms = arms_of(read_study(study))
     figure, (middle, right) = _start_figure(arms, 3, height=3.2, width=3.6)
@@ -148,10 +160,7 @@ def scalenorm() -> Figure:
 
 
 def attention() -> Figure:
-    arms = arms_of(read_study(ATTENTION))
-    figure, (right,) = _start_figure(arms, 2, height=3.2, width=4.8)
-    _probe_by_lr(right, arms, "attn_max_logit", "largest attention logit")
-    return figure
+    return _attention_figure(ATTENTION)
 
 
 def streams() -> Figure:
@@ -200,7 +209,5 @@ def tiny() -> Figure:
     return _rung_figure(TINY, Study.data, TINY.data)
 
 
-FIGURES = {
-    draw.__name__: draw
-    for draw in (warmup, gates, deep, norms, scalenorm, attention, streams, convnext, dit, controls, wide, long, tiny)
-}
+_QUESTIONS = (warmup, postnorm, gates, deep, norms, scalenorm, attention, streams, convnext, dit, controls)
+FIGURES = {draw.__name__: draw for draw in (*_QUESTIONS, wide, long, tiny)}

@@ -73,6 +73,12 @@ REMEDIES = {
 _NO_WARMUP = {without_warmup(name): f"{settings} optim.warmup_steps=0" for name, settings in PLACEMENTS.items()}
 WARMUP = Study("warmup", PLACEMENTS | _NO_WARMUP | REMEDIES)
 
+POSTNORM = Study(
+    "postnorm",
+    {name: PLACEMENTS[name] for name in (NORMED_BASELINE, "Post-norm")}
+    | {"Post-norm + embedding norm": _with_embedding_norm("post-ln")},
+)
+
 _GATES = {"LayerScale": "layerscale", "ReZero": "rezero", "Fixup": "fixup", "T-Fixup": "t-fixup"}
 GATES = Study("gates", {"No gate": _RECIPE} | {name: _with_embedding_norm(preset) for name, preset in _GATES.items()})
 
@@ -180,10 +186,8 @@ LONG = _rung("long", "9,600 steps", "--train.steps=9600")
 RUNGS = (WIDE, LONG, TINY)
 REPEATS = (DEEP, SCALENORM, *RUNGS)  # the studies that try another's designs again, with one setting changed
 
-STUDIES = {
-    study.name: study
-    for study in (WARMUP, GATES, DEEP, NORMS, SCALENORM, ATTENTION, STREAMS, CONVNEXT, DIT, CONTROLS, *RUNGS)
-}
+_QUESTIONS = (WARMUP, POSTNORM, GATES, DEEP, NORMS, SCALENORM, ATTENTION, STREAMS, CONVNEXT, DIT, CONTROLS)
+STUDIES = {study.name: study for study in (*_QUESTIONS, *RUNGS)}  # in the page's order
 
 
 class Design(NamedTuple):

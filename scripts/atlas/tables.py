@@ -61,10 +61,17 @@ def _cost_of_no_warmup(name: str, arms: dict[str, ArmAnalysis]) -> str:
     return _judged(arms[without_warmup(name)], arms[name], sum(without_warmup(each) in arms for each in arms))
 
 
-def _checked_up_to(design: Design) -> str:
+def _outcome(design: Design, repeat: Study) -> str | None:
+    """A difference that appears has no sign in the table, so it is given one."""
+    if (word := _trend(design, repeat)) != "appears":
+        return word
+    return "better" if sum(on_rung(design, repeat).values()) < 0 else "worse"
+
+
+def _tried_at(design: Design) -> str:
     design = next((finding for finding in FINDINGS if finding.name == design.name), design)
     repeats = [study for study in REPEATS if design.name in study.arms and design.name != study.baseline]
-    return "; ".join(f"{study.scale}: {_trend(design, study)}" for study in repeats) or design.study.scale
+    return "; ".join(f"{study.scale}: {_outcome(design, study)}" for study in repeats) or design.study.scale
 
 
 def designs_table() -> str:
@@ -81,9 +88,9 @@ def designs_table() -> str:
                 "Δ loss": difference,
                 "Accuracy": format_percent(arm.final.top1),
                 "Usable lr": _usable(arm, design.study),
-                "Δ loss without warmup": _cost_of_no_warmup(design.name, arms),
+                "Cost of no warmup": _cost_of_no_warmup(design.name, arms),
                 "Step time": f"{costs[design.name]:.2f}",
-                "Checked up to": _checked_up_to(design),
+                "Tried at": _tried_at(design),
             }
         )
     linear = {"Design": "A linear classifier", "Accuracy": f"{float(linear_floor()['val/top1']):.1%}"}
