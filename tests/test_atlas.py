@@ -87,6 +87,18 @@ def test_the_published_intervals_are_students_with_bonferronis_correction():
         assert f"{(high + low) / 2:+.3f} ± {(high - low) / 2:.3f}" in row
 
 
+@pytest.mark.parametrize(
+    ("design", "baseline", "study", "words"),
+    [("ReZero", "No gate", "deep", "a gain appears"), ("ScaleNorm", "LayerNorm", "scalenorm", "a deficit appears")],
+)
+def test_the_first_table_says_which_way_a_difference_appears(design, baseline, study, words):
+    trials = pd.read_csv(ROOT / f"docs/atlas/{study}.csv").query("seed > 0")
+    losses = trials.pivot(index="seed", columns="arm", values="val/loss")
+    low, high = stats.ttest_rel(losses[design], losses[baseline]).confidence_interval()
+    assert high < 0 if "gain" in words else low > 0
+    assert words in next(line for line in PAGE.splitlines() if line.startswith(f"| {design} |"))
+
+
 def test_the_arm_with_an_embedding_norm_had_one_in_spite_of_its_preset():
     trials = pd.read_csv(ROOT / "docs/atlas/warmup.csv").query("seed > 0").set_index("arm")
     after_first_block = trials["stream_rms"].str.split().str[0].astype(float)

@@ -156,7 +156,8 @@ def norms() -> Figure:
 
 
 def scalenorm() -> Figure:
-    return _rung_figure(SCALENORM, "Width 64", "Width 256", [Design("ScaleNorm", NORMS, NORMS.baseline)])
+    designs = [Design(name, NORMS, NORMS.baseline) for name in list(SCALENORM.arms)[1:]]
+    return _rung_figure(SCALENORM, "Width 64", "Width 256", designs)
 
 
 def attention() -> Figure:

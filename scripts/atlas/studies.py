@@ -100,7 +100,7 @@ NORMS = Study(
 _WIDTH_256 = "--proxy=1.5"
 SCALENORM = Study(
     "scalenorm",
-    {"LayerNorm": _RECIPE, "ScaleNorm": f"{NORMS.arms['ScaleNorm']} optim.lr=1.25e-4"},
+    {"LayerNorm": _RECIPE} | {name: f"{NORMS.arms[name]} optim.lr=1.25e-4" for name in ("RMSNorm", "ScaleNorm")},
     search="near",
     overrides=(_FP32, _WIDTH_256),
     scale="width 256",

@@ -65,7 +65,7 @@ def _outcome(design: Design, repeat: Study) -> str | None:
     """A difference that appears has no sign in the table, so it is given one."""
     if (word := _trend(design, repeat)) != "appears":
         return word
-    return "better" if sum(on_rung(design, repeat).values()) < 0 else "worse"
+    return "a gain appears" if sum(on_rung(design, repeat).values()) < 0 else "a deficit appears"
 
 
 def _tried_at(design: Design) -> str:
