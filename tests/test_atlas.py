@@ -17,6 +17,11 @@ PAGE = (ROOT / "docs/atlas.md").read_text()
 STUDIES = re.findall(r"<!-- atlas: table (\w+) -->", PAGE)
 
 
+def fresh_losses(study):
+    trials = pd.read_csv(ROOT / f"docs/atlas/{study}.csv").query("seed > 0")
+    return trials.pivot(index="seed", columns="arm", values="val/loss")
+
+
 @pytest.fixture
 def script(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts/atlas")
@@ -78,8 +83,7 @@ def test_the_tables_are_those_of_the_csv_files(path, script):
 
 
 def test_the_published_intervals_are_students_with_bonferronis_correction():
-    trials = pd.read_csv(ROOT / "docs/atlas/warmup.csv").query("seed > 0")
-    losses = trials.pivot(index="seed", columns="arm", values="val/loss")
+    losses = fresh_losses("warmup")
     row = next(line for line in PAGE.splitlines() if line.startswith("| KEEL |"))
     arms, pairs = losses.shape[1], sum(f"{arm}, no warmup" in losses for arm in losses)
     for arm, baseline, comparisons in (("KEEL", "Pre-norm", arms - 1), ("KEEL, no warmup", "KEEL", pairs)):
@@ -92,8 +96,7 @@ def test_the_published_intervals_are_students_with_bonferronis_correction():
     [("ReZero", "No gate", "deep", "a gain appears"), ("ScaleNorm", "LayerNorm", "scalenorm", "a deficit appears")],
 )
 def test_the_first_table_says_which_way_a_difference_appears(design, baseline, study, words):
-    trials = pd.read_csv(ROOT / f"docs/atlas/{study}.csv").query("seed > 0")
-    losses = trials.pivot(index="seed", columns="arm", values="val/loss")
+    losses = fresh_losses(study)
     low, high = stats.ttest_rel(losses[design], losses[baseline]).confidence_interval()
     assert high < 0 if "gain" in words else low > 0
     assert words in next(line for line in PAGE.splitlines() if line.startswith(f"| {design} |"))
@@ -135,8 +138,7 @@ def test_post_norms_trend_is_that_of_paired_t_intervals(rung, ends_above_zero, w
     row = next(line for line in PAGE.splitlines() if line.startswith("| Post-norm | +"))
     signs = []
     for name in ("warmup", rung):
-        trials = pd.read_csv(ROOT / f"docs/atlas/{name}.csv").query("seed > 0")
-        losses = trials.pivot(index="seed", columns="arm", values="val/loss")
+        losses = fresh_losses(name)
         low, high = stats.ttest_rel(losses["Post-norm"], losses["Pre-norm + embedding norm"]).confidence_interval()
         interval = f"{(high + low) / 2:+.3f} ± {(high - low) / 2:.3f}"
         assert interval in row

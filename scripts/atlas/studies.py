@@ -82,10 +82,16 @@ POSTNORM = Study(
 _GATES = {"LayerScale": "layerscale", "ReZero": "rezero", "Fixup": "fixup", "T-Fixup": "t-fixup"}
 GATES = Study("gates", {"No gate": _RECIPE} | {name: _with_embedding_norm(preset) for name, preset in _GATES.items()})
 
-_GATE_LRS = ("6.25e-5", "1.25e-4", "2.5e-4", "1.25e-4", "1.25e-4")  # each arm's choice at depth 12
+_GATE_LRS = {  # each arm's choice at depth 12
+    "No gate": "6.25e-5",
+    "LayerScale": "1.25e-4",
+    "ReZero": "2.5e-4",
+    "Fixup": "1.25e-4",
+    "T-Fixup": "1.25e-4",
+}
 DEEP = Study(
     "deep",
-    {name: f"{settings} optim.lr={lr}" for (name, settings), lr in zip(GATES.arms.items(), _GATE_LRS, strict=True)},
+    {name: f"{GATES.arms[name]} optim.lr={lr}" for name, lr in _GATE_LRS.items()},
     search="near",
     overrides=(_FP32, "--model.depth=36"),
     scale="depth 36",
