@@ -16,7 +16,9 @@ OWN_MIX_LOGIT = 4.0
 
 @torch.fx.wrap
 def _mixed(mix: Tensor, streams: Tensor) -> Tensor:
-    with outside_autocast(streams):  # which would round the stream itself
+    if streams.is_cuda:  # where TF32 would round the stream itself in a matrix product
+        return (mix[..., None] * streams[..., None, :]).sum(dim=-3, dtype=streams.dtype)
+    with outside_autocast(streams):  # as would autocast
         return mix.mT @ streams
 
 
