@@ -208,6 +208,9 @@ class TrainConfig(Section):
     """`fp32`, `bf16` or `fp16`. Auto: bf16 where the hardware is quick at it. Validation is always fp32."""
     compile: Annotated[Switch | None, AUTO] = None
     """Compile the blocks. Auto: when the run is long enough to repay it, and there is a compiler."""
+    graph: Annotated[Switch | None, AUTO] = None
+    """Replay the forward and backward passes as a CUDA graph. Auto: for the zoo's models without code of your own,
+    on one GPU, but not with fp16 or `grad_checkpointing`."""
     threads: Annotated[Annotated[Count, Field(le=4096)] | None, AUTO] = None
     """CPU threads for each process. Auto: its share of the cores."""
     grad_checkpointing: Switch = False

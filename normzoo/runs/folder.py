@@ -23,7 +23,7 @@ _LOCK = ".lock"
 # These may differ on resume: they change where a run reads and what it reports, or at most its rounding.
 _MAY_CHANGE_ON_RESUME = re.compile(
     r"(log|monitor)\..*|data\.(root|download|mirror|cache|workers|train_split|labels)|diffusion\.(?!objective).*"
-    r"|train\.(threads|compile|grad_checkpointing|eval_every|checkpoint_every|checkpoint_minutes|keep_checkpoints)"
+    r"|train\.(threads|compile|graph|grad_checkpointing|eval_every|checkpoint_(every|minutes)|keep_checkpoints)"
 )
 
 

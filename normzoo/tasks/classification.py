@@ -1,5 +1,7 @@
 """Classification: cross-entropy with smoothing, mixed labels and z-loss."""
 
+import functools
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -47,9 +49,10 @@ class Classification(Task):
         chance = commonest + max(0.02, 4 * (commonest * (1 - commonest) / len(data.val)) ** 0.5)
         smoothed = (1 - smoothing) * train / train.sum() + smoothing / len(train)
         logits = torch.from_numpy(smoothed).float().clamp_min(1e-30).log()
+        logits_on = functools.cache(lambda device: upload(logits, device))  # a CUDA graph cannot upload
 
         def batch_loss(examples: Examples) -> Tensor:
-            return self.loss(lambda images: upload(logits, images.device).expand(len(images), -1), examples)
+            return self.loss(lambda images: logits_on(images.device).expand(len(images), -1), examples)
 
         val_losses = _best_guess_losses(train, val, data.val.labels)
         return Prior("the class prior's", float(entr(smoothed).sum()), batch_loss, "loss", val_losses, chance)

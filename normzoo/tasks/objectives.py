@@ -1,5 +1,6 @@
 """Diffusion objectives. Each turns a clean image, noise and a uniform draw into a model input and a loss."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -42,11 +43,15 @@ def _schedule() -> dict[str, Tensor]:
 
 
 _SCHEDULE = _schedule()
-_SCHEDULE_TABLE = torch.stack(list(_SCHEDULE.values()))
+
+
+@functools.cache  # a CUDA graph cannot upload
+def _schedule_table(device: torch.device, dtype: torch.dtype) -> Tensor:
+    return upload(torch.stack(list(_SCHEDULE.values())), device, dtype)
 
 
 def _schedule_at(t: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-    return dict(zip(_SCHEDULE, upload(_SCHEDULE_TABLE, t.device, dtype)[:, t], strict=True))
+    return dict(zip(_SCHEDULE, _schedule_table(t.device, dtype)[:, t], strict=True))
 
 
 def _timesteps(uniform: Tensor) -> Tensor:

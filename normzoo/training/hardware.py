@@ -14,12 +14,14 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
+from ..config.schema import TrainConfig
 from ..errors import SettingError
 from ..internals import cpu_has_fast_bf16
 from ..version import __version__
 
 # Forward-pass FLOPs of a whole run above which compiling repays its minute or so.
 COMPILE_ABOVE_FLOPS = {"cpu": 1.5e13, "cuda": 3e15}
+GRAPH_DEVICES = ("cuda",)
 _CPU_FP32_FACTOR = 4  # there the matrix products are most of a step, and compiling saves only a twentieth
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # glibc's mallopt parameters
 
@@ -96,6 +98,19 @@ def compiling_pays(forward_flops: float, precision: str) -> bool:
     return can_compile() and forward_flops > factor * COMPILE_ABOVE_FLOPS[device_type()]
 
 
+def obstacle_to_graphs(config: TrainConfig) -> str | None:
+    """Returns why a run with a resolved precision cannot use a CUDA graph, if it cannot."""
+    if device_type() not in GRAPH_DEVICES:
+        return "a CUDA graph needs a CUDA device"
+    if world_size() > 1:
+        return "a CUDA graph is for one process, and this run has several"
+    if config.precision == "fp16":
+        return "fp16's loss scaler cannot run in a CUDA graph. Use bf16 or fp32"
+    if config.grad_checkpointing:
+        return "train.grad_checkpointing resets the generator from the host, which a CUDA graph would not repeat"
+    return None
+
+
 def use_machine(threads: int) -> torch.device:
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
@@ -116,15 +131,17 @@ def keep_freed_memory(keep: bool) -> None:
 @contextlib.contextmanager
 def tensor_float32(device: torch.device) -> Iterator[None]:
     """Lets CUDA's fp32 matrix products round their inputs to 10 bits, as its convolutions do by default."""
-    if device.type != "cuda":
+    matmul = torch.backends.cuda.matmul
+    previous = matmul.fp32_precision  # torch's older switch cannot be read once a user has set this one
+    if device.type != "cuda" or previous == "tf32":
         yield
         return
-    previous = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
+    matmul.allow_tf32 = True  # sets both switches, and the compiler reads both
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(previous)
+        matmul.allow_tf32 = False
+        matmul.fp32_precision = previous
 
 
 def environment(accelerator: Accelerator) -> dict[str, Any]:

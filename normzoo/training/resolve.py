@@ -120,6 +120,14 @@ class Plan:
         pays = self._has_work_to_fuse() and hardware.compiling_pays(images_seen * self.flops_per_image, train.precision)
         return replace(self, config=self.config.updated("train", compile=pays))
 
+    @property
+    def uses_graph(self) -> bool:
+        """`auto` trusts the zoo's own code alone: no check foresees a plug-in that changes late in a run."""
+        train = self.config.train
+        if train.graph is not None:
+            return train.graph
+        return self.source.is_zoo and not self.code.fingerprint and not hardware.obstacle_to_graphs(train)
+
     def _has_work_to_fuse(self) -> bool:
         """Returns false for a LayerNorm ConvNeXt in fp32 on a CPU, where torch's own kernels are as quick."""
         if not self.source.is_zoo:
@@ -187,6 +195,8 @@ def resolve(config: Config, origins: Origins, checked: dict[str, Built] | None =
             create_schedule(config, config.train.batch_size).check()
     if config.train.compile and not hardware.can_compile():
         raise origins.error("train.compile", "compiling needs a CPU or CUDA device and a C++ compiler (g++, or $CXX)")
+    if config.train.graph and (obstacle := hardware.obstacle_to_graphs(config.train)):
+        raise origins.error("train.graph", obstacle)
 
     with _blaming("model", origins):
         plan = Plan(config, source, input_format(config, source), origins, code)

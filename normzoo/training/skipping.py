@@ -18,9 +18,10 @@ class Backup:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._joined = [_join(group) for group in _by_dtype(tensors)]
 
-    def restore_if(self, condition: Tensor, tensors: Sequence[Tensor]) -> None:
+    def restore(self, tensors: Sequence[Tensor], only_if: Tensor | None = None) -> None:
         for group, before in zip(_by_dtype(tensors), self._joined, strict=True):
-            parts = torch.where(condition, before, _join(group)).split([tensor.numel() for tensor in group])
+            values = before if only_if is None else torch.where(only_if, before, _join(group))
+            parts = values.split([tensor.numel() for tensor in group])
             foreach_copy_(group, [part.view_as(tensor) for part, tensor in zip(parts, group, strict=True)])
 
 
@@ -72,4 +73,4 @@ def update_skipped_if(condition: Tensor, optimizer: Optimizer, scaler: Any) -> I
     else:
         backup = Backup(on_device)
         yield rewind
-        backup.restore_if(condition, on_device)
+        backup.restore(on_device, only_if=condition)

@@ -21,6 +21,7 @@ from ..tasks import create_task
 from . import launcher, sharding
 from .ema import Ema
 from .gradient_norm import GradientNorm
+from .graph import GraphedPasses
 from .microbatches import count_microbatches
 from .optimizer import create_optimizer, group_names, regroup
 from .ranks import Ranks
@@ -29,7 +30,7 @@ from .resolve import Plan
 from .skipping import has_plain_state
 from .spike_guard import SpikeGuard
 
-# A run shows its speed before it pauses to compile. Fixed by step, so that a resumed run does the same.
+# A run shows its speed before it pauses to compile or capture. Fixed by step, so that a resumed run does the same.
 EAGER_STEPS = 3
 SYNCHRONOUS_DEVICES: tuple[str, ...] = ("cpu",)  # where reading a result costs nothing
 
@@ -73,6 +74,7 @@ class TrainState:
         self.max_grad_norm = config.optim.clip_grad or math.inf
         self.spike_guard = SpikeGuard(config.optim.skip_spikes) if config.optim.skip_spikes else None
         self.ema = Ema(self.model, config.train.ema) if config.train.ema else None
+        self.graph = GraphedPasses(self.model, self.buffers) if plan.uses_graph else None
 
     def buffers(self) -> list[Tensor]:
         """Returns what a forward pass may change. They are looked up each time, as a norm may assign them anew."""

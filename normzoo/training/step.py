@@ -1,6 +1,7 @@
 """One update, from top to bottom: one that waits for its loss, and one that is only queued on the device."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,10 +12,11 @@ from torch import Tensor, nn
 from ..internals import full_tensor, scratch_buffers
 from ..tasks.base import Examples
 from .brake import Brake
+from .graph import Passes
 from .hardware import tensor_float32
 from .optimizer import clip_adaptively, orthogonalizing_in_fp32, set_learning_rate
 from .skipping import Backup, update_skipped_if
-from .state import TrainState
+from .state import EAGER_STEPS, TrainState
 
 
 class StepStats(NamedTuple):
@@ -45,7 +47,7 @@ def train_step(state: TrainState, examples: Examples, lr: float) -> StepStats:
     is_usable = math.isfinite(grad_norm) or (scaler is not None and scaler.get_scale() > 1)
     is_finite = math.isfinite(loss) and is_usable
     if not is_finite or (state.spike_guard is not None and state.spike_guard.skips(loss, grad_norm)):
-        buffers_before.restore_if(measured.new_ones((), dtype=torch.bool), state.buffers())
+        buffers_before.restore(state.buffers())
         if is_finite:  # the run goes on with the next batch
             state.step = step
             if scaler is not None:
@@ -65,7 +67,7 @@ def queue_step(state: TrainState, examples: Examples, lr: float, brake: Brake) -
     measured = compute_gradients(state, examples)
     loss, _, grad_norm = measured
     is_skipped = brake.is_on_after(loss, grad_norm)
-    buffers_before.restore_if(is_skipped, state.buffers())
+    buffers_before.restore(state.buffers(), only_if=is_skipped)
     max_norm = state.max_grad_norm
     with update_skipped_if(is_skipped, state.optimizer, state.accelerator.scaler) as rewind:
         _update(state, lr, clipped_norm=grad_norm * (grad_norm > max_norm) if max_norm < math.inf else None)
@@ -92,15 +94,24 @@ def read_queued_steps(state: TrainState, queued: list[QueuedStep]) -> list[StepS
 
 def compute_gradients(state: TrainState, examples: Examples) -> Tensor:
     """Fills the gradients. Returns the global batch's loss, the prior's loss on it and the gradient norm."""
-    accelerator = state.accelerator
     if state.is_compilation_due:
         state.compile()
-    state.seed_dropout(state.step + 1)
+    passes, seed = functools.partial(_passes, state), functools.partial(state.seed_dropout, state.step + 1)
+    seed()
+    if state.graph is None or state.step < EAGER_STEPS:
+        measured, state.last_inputs = passes(examples)
+    else:
+        measured, state.last_inputs = state.graph(passes, examples, seed)
+    return measured
+
+
+def _passes(state: TrainState, examples: Examples) -> Passes:
+    """Runs forward and backward. A CUDA graph may replay this, so it must neither read nor upload anything."""
+    accelerator, all_inputs = state.accelerator, []
     state.optimizer.zero_grad()
-    state.last_inputs = []
 
     def forward(*inputs: Tensor) -> Tensor:
-        state.last_inputs.append(inputs)  # for the probes
+        all_inputs.append(inputs)  # for the probes
         with accelerator.autocast():
             return state.wrapped(*inputs)
 
@@ -118,7 +129,7 @@ def compute_gradients(state: TrainState, examples: Examples) -> Tensor:
 
     accelerator.unscale_gradients()
     losses = accelerator.reduce(torch.stack([loss, state.prior.batch_loss(examples)]), "mean")
-    return torch.cat([losses, full_tensor(state.gradient_norm(state.parameters))[None]])
+    return Passes(torch.cat([losses, full_tensor(state.gradient_norm(state.parameters))[None]]), all_inputs)
 
 
 def _update(state: TrainState, lr: float, clipped_norm: Tensor | None) -> None:
