@@ -1,4 +1,4 @@
-"""End-to-end training speed on CIFAR-10, against timm's train.py and, for DiT, diffusers' model in a plain loop.
+"""End-to-end speed on a CPU and CIFAR-10, against timm's train.py and, for DiT, diffusers' model in a plain loop.
 
 NORMZOO_DATA=... python scripts/benchmark.py --timm PATH/TO/pytorch-image-models
 """
@@ -10,36 +10,41 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
-from measuring import BATCH, FAMILIES, Measurement, choose_flags, matrix_product_rate, measure, peer_command
+from measuring import (
+    BATCH,
+    FAMILIES,
+    TIMM_AUGMENTATION,
+    Measurement,
+    choose_flags,
+    matrix_product_rate,
+    measure,
+    peer_command,
+)
 
 from normzoo.config.loading import load_config
 from normzoo.models.description import text_table
 from normzoo.training import hardware
 from normzoo.training.resolve import resolve
 
-ON_GPU = torch.cuda.is_available()
-LOG_EVERY, WARM_STEPS = (25, 50) if ON_GPU else (1, 5)  # timm's logging makes a GPU wait
+LOG_EVERY, WARM_STEPS = 1, 5
 TIMM_MODELS = {
     "ViT": "vit_tiny_patch16_224 --model-kwargs img_size=32 patch_size=4 depth=6",
     "CaiT": "cait_xxs24_224 --model-kwargs img_size=32 patch_size=4 depth=6",
     "ConvNeXt": "convnext_atto --model-kwargs patch_size=2",
 }
-# As cifar10.yaml, but for its shift, which timm lacks.
 TIMM_RECIPE = (
     f"--dataset torch/cifar10 --num-classes 10 --img-size 32 --batch-size {BATCH} --opt adamw --lr 1e-3 "
-    "--weight-decay 0.05 --clip-grad 1 --smoothing 0.1 --scale 1 1 --ratio 1 1 --aa rand-m9-inc1 --mixup 0.8 "
-    f"--cutmix 1 --reprob 0.25 --remode pixel --val-interval 1000 --device {'cuda' if ON_GPU else 'cpu'}"
+    f"--weight-decay 0.05 --clip-grad 1 --scale 1 1 --ratio 1 1 {TIMM_AUGMENTATION} --val-interval 1000 --device cpu"
 )
 
 
 def peer_flags(family: str) -> list[str]:
-    bf16 = ON_GPU or hardware.has_fast_bf16()
+    bf16 = hardware.has_fast_bf16()
     if family == "DiT":
         return [*["--bf16"] * bf16, "--fused-adam", "--explicit-attention", "--compile"]
     return [
         *["--amp --amp-dtype bfloat16"] * bf16,
-        f"--workers {hardware.cores_per_process() if ON_GPU else 1}",
+        "--workers 1",
         "--opt-kwargs fused=True",
         "--channels-last" if family == "ConvNeXt" else "TIMM_FUSED_ATTN=0",
         "--torchcompile inductor",
@@ -80,7 +85,7 @@ def compare(family: str, args: argparse.Namespace, rate: float) -> list[list[str
         speed = median.images_per_second
         rows.append([
             *(family, name, f"{speed:.0f} ({min(speeds):.0f} to {max(speeds):.0f})", f"{our_speed / speed:.2f}"),
-            *(f"{flops * speed / rate:.0%}", f"{median.megabytes:.0f}", f"{median.gpu_megabytes:.0f}"),
+            *(f"{flops * speed / rate:.0%}", f"{median.megabytes:.0f}"),
             f"{median.start_seconds:.0f}", f"{results[0].compile_seconds:.0f}, then {results[-1].compile_seconds:.0f}",
         ])  # fmt: skip
     return rows
@@ -98,10 +103,12 @@ def main() -> None:
     if not Path(os.environ.get("NORMZOO_DATA", "."), "cifar-10-batches-py").absolute().is_dir():
         parser.error("NORMZOO_DATA must name the folder that holds cifar-10-batches-py")
     os.environ["NORMZOO_DATA"] = str(Path(os.environ.get("NORMZOO_DATA", ".")).absolute())
+    if hardware.device_type() != "cpu":
+        parser.error("this is for a CPU: use benchmark_gpu.py, or set CUDA_VISIBLE_DEVICES to nothing")
     hardware.use_machine(hardware.choose_threads())
     rate = matrix_product_rate(hardware.choose_precision("auto"))
     print(f"Matrix products: {rate / 1e9:,.0f} GFLOP/s in {hardware.choose_precision('auto')}", flush=True)
-    header = ["model", "trainer", "images/s", "normzoo's ratio", "of the products' rate", "peak MB", "GPU MB"]
+    header = ["model", "trainer", "images/s", "normzoo's ratio", "of the products' rate", "peak MB"]
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         for family in args.families:

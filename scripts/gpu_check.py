@@ -1,8 +1,8 @@
-"""Tries each family, precision, compiling, resuming and a sweep on the GPU, and times a step against the peers'.
+"""Tries each family, precision and preset on the GPU, with compiling, CUDA graphs, resuming and a sweep.
 
 python scripts/gpu_check.py [--out gpu-check.json]
 
-It needs no network or data set, and ends within its minutes. Without a GPU it runs on the CPU, at small sizes.
+It needs no network or data set, and ends within its minutes. Without a GPU it rehearses on the CPU, with no graphs.
 """
 
 import argparse
@@ -17,20 +17,19 @@ from typing import Any
 import psutil
 import timm
 import torch
-from gpu_trials import BENCHMARKS, CHECKS, ON_GPU
+from gpu_trials import CHECKS, ON_GPU
 from measuring import running
 
 import normzoo
 from normzoo.training import hardware
 
 _BYTES_PER_GROUP = 3 << 30
-_CHECKS_SHARE = 0.6  # of the time
 _OUTPUT_TAIL = 2000
 
 
 def run_group(group: str, deadline: float, threads: int) -> dict[str, dict[str, Any]]:
     """Runs it in a process of its own, so that a crash or a hang costs no other group."""
-    results: dict[str, dict[str, Any]] = {name: {"status": "out of time"} for name in (CHECKS | BENCHMARKS)[group]}
+    results: dict[str, dict[str, Any]] = {name: {"status": "out of time"} for name in CHECKS[group]}
     if time.monotonic() > deadline:
         return results
     program = [sys.executable, str(Path(__file__).with_name("gpu_trials.py").absolute()), group]
@@ -63,20 +62,14 @@ def main() -> int:
         report["results"][group], report["seconds"] = results, round(time.monotonic() - started)
         args.out.write_text(json.dumps(report, indent=2))
         for name, result in results.items():
-            detail = f"{result['ratio']:.2f} times its speed" if "ratio" in result else result.get("error", "")
-            print(f"{group}, {name}: {result['status']}  {detail}".rstrip(), flush=True)
+            print(f"{group}, {name}: {result['status']}  {result.get('error', '')}".rstrip(), flush=True)
 
     print(f"Checking on {report['device']}, for {args.minutes:g} minutes at most.", flush=True)
     args.out.write_text(json.dumps(report))  # now, so that a path that cannot be written costs no time
-    deadline, threads = started + 60 * args.minutes * _CHECKS_SHARE, max(1, cores // at_a_time)
-    # On a GPU the benchmarks first run beside the checks, only to fill the compiler's cache.
-    groups = [*CHECKS, *(BENCHMARKS if ON_GPU else ())]
+    deadline, threads = started + 60 * args.minutes, max(1, cores // at_a_time)
     with ThreadPoolExecutor(at_a_time) as pool:
-        for group, results in zip(groups, pool.map(lambda g: run_group(g, deadline, threads), groups), strict=True):
-            if group in CHECKS:
-                record(group, results)
-    for group in BENCHMARKS:
-        record(group, run_group(group, started + 60 * args.minutes, cores))
+        for group, results in zip(CHECKS, pool.map(lambda g: run_group(g, deadline, threads), CHECKS), strict=True):
+            record(group, results)
 
     statuses = [result["status"] for results in report["results"].values() for result in results.values()]
     print(f"{statuses.count('passed')} of {len(statuses)} passed in {report['seconds']} s. Wrote {args.out}")

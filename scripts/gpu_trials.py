@@ -1,10 +1,11 @@
-"""The checks and benchmarks of gpu_check.py. This runs one group of them, in the current folder.
+"""The checks of gpu_check.py. This runs one group of them, in the current folder.
 
 Each check returns what it measured, or raises. Its result is appended to results.jsonl.
 """
 
 import contextlib
 import functools
+import io
 import json
 import os
 import shutil
@@ -18,9 +19,10 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import timm
 import torch
 from PIL import Image
-from stepping import Trainer, race
+from stepping import Trainer
 
 import normzoo
 from normzoo.cli import main as command
@@ -30,23 +32,21 @@ from normzoo.training.loop import MAX_QUEUED_STEPS
 Check = Callable[[], dict[str, Any]]
 ON_GPU = hardware.device_type() == "cuda"
 STEPS = 40
-DEPTH, WIDTH, BATCH = (6, 192, 256) if ON_GPU else (1, 32, 16)  # of the benchmarks
-_CHECKED = {"patch_size": 4, "depth": 2 if ON_GPU else 1, "embed_dim": 64, "num_heads": 2}
-_TIMED = {"img_size": 32, "patch_size": 4, "depth": DEPTH, "embed_dim": WIDTH, "num_heads": max(1, WIDTH // 64)}
-MODELS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
-    "ViT": ("vit_tiny_patch16_224_nz", _CHECKED, _TIMED),
-    "CaiT": ("cait_xxs24_224_nz", _CHECKED, _TIMED),
-    "ConvNeXt": ("convnext_atto_nz", {"patch_size": 2, "depths": [1, 1], "dims": [32, 64]}, {"img_size": 32}),
-    "DiT": ("dit_s_2_nz", _CHECKED, _TIMED),
-    "ViT at 224": ("vit_small_patch16_224_nz", {}, {"img_size": 224} | ({} if ON_GPU else {"depth": 1})),
+_TOKENS = {"patch_size": 4, "depth": 2, "embed_dim": 64, "num_heads": 2}
+MODELS: dict[str, dict[str, Any]] = {
+    "ViT": {"name": "vit_tiny_patch16_224_nz", **_TOKENS},
+    "CaiT": {"name": "cait_xxs24_224_nz", **_TOKENS, "gate_init": 0.1},
+    "ConvNeXt": {"name": "convnext_atto_nz", "patch_size": 2, "depths": [1, 1], "dims": [32, 64]},
+    "DiT": {"name": "dit_s_2_nz", **_TOKENS},
 }
+PRESETS = sorted(path.stem for path in Path(normzoo.__file__).with_name("configs").glob("presets/*.yaml"))
 
 
-def settings(family: str, is_timed: bool = False) -> tuple[str, dict[str, Any]]:
+def settings(family: str) -> tuple[str, dict[str, Any]]:
     """Returns the family's full recipe, with all its augmentation, and the overrides that put it on the digits."""
-    name, checked, timed = MODELS[family]
-    sizes = {"name": name, "in_chans": 3, **(timed if is_timed else {"img_size": 16, **checked})}
-    overrides = {f"model.{key}": value for key, value in sizes.items()} | {"data.name": "digits", "log.wandb": "off"}
+    overrides = {f"model.{key}": value for key, value in {"in_chans": 3, "img_size": 16, **MODELS[family]}.items()}
+    overrides |= {"data.name": "digits", "log.wandb": "off", "train.batch_size": 32}
+    overrides |= {"train.precision": "fp32", "train.compile": False, "train.graph": False}
     if family == "DiT":
         return "dit_cifar10.yaml", overrides | {"optim.lr": 1e-3, "diffusion.sample_steps": 4}
     return "cifar10.yaml", overrides
@@ -54,8 +54,8 @@ def settings(family: str, is_timed: bool = False) -> tuple[str, dict[str, Any]]:
 
 def train(family: str, out: str, changes: dict[str, Any] | None = None, resume: bool = False) -> Any:
     recipe, overrides = settings(family)
-    overrides |= {"train.steps": STEPS, "train.batch_size": 32, "train.precision": "fp32", "train.compile": False}
-    overrides |= {"train.checkpoint_every": STEPS // 2, "log.every": 1, "log.report": False, "monitor.every": "off"}
+    overrides |= {"train.steps": STEPS, "train.checkpoint_every": STEPS // 2}
+    overrides |= {"log.every": 1, "log.report": False, "monitor.every": "off"}
     return normzoo.train(recipe, overrides | (changes or {}), out=out, resume=resume)
 
 
@@ -87,10 +87,23 @@ def against_fp32(family: str, name: str, changes: dict[str, Any]) -> dict[str, A
     return agreement(train(family, name, changes), normzoo.load_run("fp32"), 0.1)
 
 
+def in_a_graph(family: str, name: str, changes: dict[str, Any], refusal: str | None = None) -> dict[str, Any]:
+    """Raises unless it gives the losses of the same run without one, and is used, or else refused in these words."""
+    changes = {"model.drop_path_rate": 0.2, "train.precision": "auto"} | changes
+    reference = train(family, f"{name}-eager", changes)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        run = train(family, name, changes | {"train.graph": ON_GPU})
+    said = output.getvalue().partition("without a CUDA graph, because ")[2].partition("\n")[0]
+    if ON_GPU and (refusal not in said if refusal else said):
+        raise RuntimeError(f"the graph was refused, because {said}" if said else "the graph was trusted")
+    return agreement(run, reference, 0.01)
+
+
 def compiled(family: str) -> dict[str, Any]:
     from torch._dynamo.utils import counters
 
     counters.clear()
+    train(family, "fp32")
     result = against_fp32(family, "compiled", {"train.compile": True, "train.precision": "auto", "monitor.every": 9})
     if not counters["frames"]["ok"] or counters["frames"]["ok"] < counters["frames"]["total"]:
         raise RuntimeError("the compiler failed, and the run went on without it")
@@ -100,7 +113,9 @@ def compiled(family: str) -> dict[str, Any]:
 def resumed(family: str) -> dict[str, Any]:
     """Takes a copy of the fp32 run back to its middle, as if it had been killed there."""
     shutil.copytree("fp32", "resumed", ignore=shutil.ignore_patterns("summary.json", "model", f"step-*{STEPS}.pt"))
-    return agreement(train(family, "resumed", resume=True), normzoo.load_run("fp32"), 0.01 * ON_GPU)
+    return agreement(
+        train(family, "resumed", {"train.graph": "auto"}, resume=True), normzoo.load_run("fp32"), 0.01 * ON_GPU
+    )
 
 
 def commands(family: str) -> dict[str, Any]:
@@ -110,11 +125,10 @@ def commands(family: str) -> dict[str, Any]:
     return {}
 
 
-def waits(family: str) -> dict[str, Any]:
+def waits(family: str, changes: dict[str, Any]) -> dict[str, Any]:
     """Counts them with CUDA's own detector, over one step that waits and the queued ones after it."""
     recipe, overrides = settings(family)
-    overrides |= {"train.batch_size": 32, "train.compile": False, "train.precision": "fp32"}  # fp16's overflows wait
-    trainer = Trainer(recipe, overrides)
+    trainer = Trainer(recipe, overrides | changes)
     with warnings.catch_warnings(record=True, action="always") as caught:
         if ON_GPU:
             torch.cuda.set_sync_debug_mode("warn")
@@ -137,8 +151,9 @@ def family_checks(family: str) -> dict[str, Check]:
         "resume": lambda: resumed(family),
         "divergence": lambda: against_the_cpu(family, "diverged", {"optim.lr": 1e30}),
         "eval and sample": lambda: commands(family),
-        "waits": lambda: waits(family),
-        "compiled": lambda: compiled(family),
+        "waits": lambda: waits(family, {}),
+        "graph": lambda: in_a_graph(family, "graph", {"monitor.every": 9, "train.ema": 0.9}),
+        "waits in a graph": lambda: waits(family, {"train.graph": "auto"}),
     }
 
 
@@ -148,7 +163,7 @@ def streamed() -> dict[str, Any]:
         (folder := Path("images", str(index % 2))).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels.integers(0, 256, (20 + index, 30, 3), np.uint8)).save(folder / f"{index}.jpg")
     changes = {"data.name": "folder", "data.root": "images", "data.cache": False, "data.workers": 2}
-    return against_the_cpu("ViT", "streamed", changes | {"augment.crop": "resized"})
+    return against_the_cpu("ViT", "streamed", changes | {"augment.crop": "resized", "train.graph": "auto"})
 
 
 def sweep() -> dict[str, Any]:
@@ -161,27 +176,71 @@ def sweep() -> dict[str, Any]:
     return dict(statuses)
 
 
-def benchmark(family: str) -> dict[str, Any]:
-    recipe, overrides = settings(family, is_timed=True)
-    batch_size = BATCH // 4 if family == "ViT at 224" else BATCH
-    return race(Trainer(recipe, overrides | {"train.batch_size": batch_size, "train.compile": True}), turns=3)
+def plugin(name: str, factor: Callable[[Any], Any], refusal: str | None) -> dict[str, Any]:
+    class Mine(torch.nn.LayerNorm):
+        def __init__(self, dim: int) -> None:
+            super().__init__(dim)
+
+        def forward(self, input: torch.Tensor) -> torch.Tensor:
+            return super().forward(input) * (1 if input.is_meta else factor(self))
+
+    normzoo.register_norm(name)(Mine)
+    return in_a_graph("ViT", name, {"model.norm": name}, refusal)
 
 
-CHECKS: dict[str, dict[str, Check]] = {family: family_checks(family) for family in ("ViT", "CaiT", "ConvNeXt", "DiT")}
+def without_room() -> dict[str, Any]:
+    with mock.patch.object(torch.cuda, "mem_get_info", lambda *_: (0, 0)):
+        return in_a_graph("ViT", "full", {}, "no room")
+
+
+def stream_is_not_rounded(residual: str) -> dict[str, Any]:
+    """Under LayerScale the image's share of the logits is tiny, and so the first thing that TF32 would spoil."""
+    sizes: dict[str, Any] = {"img_size": 16, "patch_size": 4, "depth": 4}
+    model = timm.create_model("cait_xxs24_224_nz", residual=residual, **sizes).to(hardware.device_type()).eval()
+    images = torch.randn(16, 3, 16, 16, device=hardware.device_type())
+    with torch.no_grad():
+        with hardware.tensor_float32(images.device):
+            logits = model(images).double()
+        exact = model.double()(images.double())
+    logits, exact = logits - logits.mean(0), exact - exact.mean(0)
+    if not (error := float((logits - exact).norm() / exact.norm())) < 0.1:
+        raise RuntimeError(f"the image's share of the logits is off by {error:.0%}")
+    return {"relative_error": error}
+
+
+def preset_checks(presets: list[str]) -> dict[str, Check]:
+    return {name: functools.partial(in_a_graph, "ViT", name, {"preset": name, "train.steps": 16}) for name in presets}
+
+
+CHECKS: dict[str, dict[str, Check]] = {family: family_checks(family) for family in MODELS}
+CHECKS |= {
+    f"{family} compiled": {
+        "losses": functools.partial(compiled, family),
+        "graph": functools.partial(in_a_graph, family, "graph", {"train.compile": True, "monitor.every": 9}),
+    }
+    for family in MODELS
+}
 CHECKS["Others"] = {
     "workers": streamed,
     "Muon": lambda: against_the_cpu("ViT", "muon", {"optim.name": "nmuon", "optim.skip_spikes": 6}),
     "sweep": sweep,
+    **{f"TF32 and {name}": functools.partial(stream_is_not_rounded, name) for name in ("hyper-connections", "mhc")},
 }
-BENCHMARKS = {
-    f"{family} speed": {"against the peer": functools.partial(benchmark, family)}
-    for family in (MODELS if ON_GPU else ["ViT", "DiT"])
+CHECKS["Graphs"] = {
+    "BatchNorm": lambda: in_a_graph("ConvNeXt", "batchnorm", {"model.norm": "batchnorm", "train.accumulation": 2}),
+    "Muon": lambda: in_a_graph("ViT", "muon", {"optim.name": "nmuon", "optim.skip_spikes": 6}),
+    "flow": lambda: in_a_graph("DiT", "flow", {"diffusion.objective": "flow"}),
+    "a plug-in": lambda: plugin("noisy", lambda norm: 1 + torch.rand_like(norm.weight), None),
+    "a plug-in that reads": lambda: plugin("reads", lambda norm: norm.weight.mean().item(), "the host waits"),
+    "a plug-in that uploads": lambda: plugin("uploads", lambda norm: norm.weight.new_tensor([2]), "the host waits"),
+    "a full GPU": without_room,
 }
+CHECKS |= {f"Presets in a graph, part {part + 1}": preset_checks(PRESETS[part::3]) for part in range(3)}
 
 
 def main() -> None:
     state.SYNCHRONOUS_DEVICES = ()  # so that a rehearsal on a CPU queues steps too
-    for name, check in (CHECKS | BENCHMARKS)[sys.argv[1]].items():
+    for name, check in CHECKS[sys.argv[1]].items():
         started = time.monotonic()
         try:
             result = {"status": "passed", **check()}

@@ -25,13 +25,14 @@ FAMILIES = {
     "ConvNeXt": ["cifar10.yaml", "--model.name=convnext_atto_nz", "--model.patch_size=2"],
     "DiT": ["dit_cifar10.yaml", "--model.num_heads=3", *_TOKENS],
 }
-_STEP = re.compile(rb'(?:"step": |^step |Train: \d+ \[ *)(\d+)', re.MULTILINE)
+# As cifar10.yaml, but for its shift, which timm lacks.
+TIMM_AUGMENTATION = "--smoothing 0.1 --aa rand-m9-inc1 --mixup 0.8 --cutmix 1 --reprob 0.25 --remode pixel"
+_STEP = re.compile(rb'(?:"step": |^step |Train: (\d+) \[ *)(\d+)(?:/(\d+))?', re.MULTILINE)
 
 
 class Measurement(NamedTuple):
     images_per_second: float
     megabytes: float
-    gpu_megabytes: float
     start_seconds: float  # until the first step has ended
     compile_seconds: float  # what the next steps took beyond their steady time
 
@@ -61,7 +62,10 @@ def peer_command(checkout: Path | None, options: str, flags: Sequence[str]) -> l
 
 def last_step(log: Path) -> int | None:
     steps = _STEP.findall(log.read_bytes()) if log.exists() else []
-    return int(steps[-1]) if steps else None
+    if not steps:
+        return None
+    epoch, step, steps_per_epoch = (int(number or 0) for number in steps[-1])  # timm counts within an epoch
+    return epoch * steps_per_epoch + step
 
 
 def megabytes(process: psutil.Process, field: str) -> float:
@@ -73,13 +77,9 @@ def megabytes(process: psutil.Process, field: str) -> float:
     return total / 1e6
 
 
-def _free_gpu_megabytes() -> float:
-    return torch.cuda.mem_get_info()[0] / 1e6 if torch.cuda.is_available() else 0.0
-
-
 def measure(command: Sequence[str], log: str, warm_steps: int, seconds: float) -> Measurement:
     """Times whole steps for `seconds` or more, after `warm_steps`. `log` is the file that gives the step."""
-    free, started = _free_gpu_megabytes(), time.monotonic()
+    started = time.monotonic()
     times: dict[int, float] = {}
     with running(command) as (process, folder):
         steady: list[int] = []
@@ -90,10 +90,10 @@ def measure(command: Sequence[str], log: str, warm_steps: int, seconds: float) -
                 times[step] = time.monotonic()
                 steady += [step] * (step >= warm_steps)
             time.sleep(0.05)
-        memory, gpu_memory = megabytes(process, "VmHWM"), free - _free_gpu_megabytes()
+        memory = megabytes(process, "VmHWM")
     first, step_seconds = min(times), (times[steady[-1]] - times[steady[0]]) / (steady[-1] - steady[0])
     extra = times[steady[0]] - times[first] - (steady[0] - first) * step_seconds
-    return Measurement(BATCH / step_seconds, memory, gpu_memory, times[first] - started, max(0.0, extra))
+    return Measurement(BATCH / step_seconds, memory, times[first] - started, max(0.0, extra))
 
 
 def matrix_product_rate(precision: str) -> float:

@@ -17,6 +17,7 @@ from normzoo.data.dataset import load_data
 from normzoo.experiments.short_runs import GivenLearningRates
 from normzoo.stability.outcome import FailureDetector
 from normzoo.training import hardware
+from normzoo.training.graph import CHECKED_REPLAYS
 from normzoo.training.launcher import create_accelerator
 from normzoo.training.loop import Observer, run_loop
 from normzoo.training.model import create_trainable_model
@@ -45,7 +46,7 @@ class Trainer:
         self.state.compile_key = "a benchmark"  # or each model would drop the code of the last
         self.state.step = EAGER_STEPS
         self._detector = FailureDetector(self.state.prior, 10**9)
-        self.train(1)
+        self.train(1 if self.state.graph is None else 1 + CHECKED_REPLAYS)
 
     def train(self, steps: int) -> None:
         lrs = GivenLearningRates([LR] * (self.state.step + steps))
