@@ -1,6 +1,5 @@
 # The base for comparing ViT's blocks, and of the atlas: ablation.yaml with a quicker stem and head.
-# The embedding's norm stops the quick stem from outgrowing the branches. A preset removes it, as it does any
-# zoo option: add --model.embed_norm=layernorm to keep it.
+# The embedding's norm stops the quick stem from outgrowing the branches.
 # Source: ours.
 # Result: validation loss 1.093 and 60.9% accuracy over five seeds, in fp32. One block does better still (docs/atlas.md).
 extends: ablation.yaml

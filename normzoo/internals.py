@@ -1,6 +1,7 @@
 """Every use of a private API of torch, timm, accelerate or wandb. After an upgrade of one of them, look here first."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from timm.models._features import feature_take_indices
 from timm.models._hub import save_for_hf
 from timm.models._input import update_model_args, update_model_input_size
+from timm.models._registry import _model_entrypoints
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
 from torch.nn.modules.conv import _ConvNd as AnyConv
@@ -62,6 +64,13 @@ def is_hooked(module: nn.Module) -> bool:
     """Returns whether the module has a hook of its own, or a `forward` that was replaced on the instance."""
     hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
     return any(len(registered) > 0 for registered in hooks) or "forward" in module.__dict__
+
+
+def global_tables() -> dict[str, dict[Any, Any]]:
+    """Returns timm's entry points, and the hooks that torch calls for every module or optimiser."""
+    names = vars(sys.modules[nn.Module.__module__]) | vars(sys.modules[torch.optim.Optimizer.__module__])
+    hooks = {name: table for name, table in names.items() if name.startswith("_global_") and isinstance(table, dict)}
+    return {"model": _model_entrypoints} | hooks
 
 
 def saved_model_args(model: nn.Module) -> dict[str, Any]:

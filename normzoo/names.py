@@ -14,7 +14,7 @@ ON_WORDS = ("true", "yes", "on")
 OFF_WORDS = ("false", "no", "off", "none", "null")
 
 
-def _skeleton(name: str) -> str:
+def skeleton(name: str) -> str:
     return re.sub(r"[-_\s]", "", name).lower()
 
 
@@ -32,9 +32,9 @@ def as_switch(value: object) -> bool | None:
 
 def choose(what: str, value: object, valid: Iterable[str], hint: str = "") -> str:
     """Returns the valid name that `value` spells, whatever its case, hyphens and underscores."""
-    names = {_skeleton(name): name for name in valid}
-    if _skeleton(str(value)) in names:
-        return names[_skeleton(str(value))]
+    names = {skeleton(name): name for name in valid}
+    if skeleton(str(value)) in names:
+        return names[skeleton(str(value))]
     if "none" in names and as_switch(value) is False:
         return "none"
     listed = ", ".join(name or "''" for name in names.values())
@@ -47,7 +47,7 @@ class Registry(Generic[T]):
     def __init__(self, what: str) -> None:
         self.what = what
         self.hint = f" Your own {what} exists once the module that registers it has been imported."
-        self._entries: dict[str, T] = {}
+        self.entries: dict[str, T] = {}
         self._sealed: frozenset[str] = frozenset()
         REGISTRIES[what] = self
 
@@ -59,38 +59,35 @@ class Registry(Generic[T]):
             raise ValueError(f"A {self.what} needs a name of letters, digits, '.', '-' and '_', not {name!r}.")
 
     def add(self, name: str, entry: T) -> None:
-        if name not in self._entries and (as_switch(name) is not None or name == "auto") and self._sealed:
+        if name not in self.entries and (as_switch(name) is not None or name == "auto") and self._sealed:
             raise ValueError(f"{name!r} is a reserved word; choose another name for the {self.what}.")
-        for known, old in self._entries.items():
+        for known, old in self.entries.items():
             # A notebook cell that is run again defines the same thing anew, and may replace it.
             redefined = known == name and known not in self._sealed and _origin(old) == _origin(entry)
-            if _skeleton(known) == _skeleton(name) and not redefined:
+            if skeleton(known) == skeleton(name) and not redefined:
                 raise ValueError(f"The {self.what} {known!r} is already registered; choose another name.")
-        self._entries[name] = entry
-
-    def discard(self, name: str) -> None:
-        self._entries.pop(name, None)
+        self.entries[name] = entry
 
     def seal(self) -> None:
         """Marks the present entries as built in, so that nothing replaces them."""
-        self._sealed = frozenset(self._entries)
+        self._sealed = frozenset(self.entries)
 
     def names(self) -> list[str]:
-        return list(self._entries)
+        return list(self.entries)
 
     def added(self) -> dict[str, T]:
         """Returns the entries that are not built in."""
-        return {name: entry for name, entry in self._entries.items() if name not in self._sealed}
+        return {name: entry for name, entry in self.entries.items() if name not in self._sealed}
 
     def summary(self, name: str) -> str:
         """Returns the first line of the entry's docstring."""
         return inspect.cleandoc(plugin_of(self[name]).__doc__ or "").partition("\n")[0]
 
     def resolve(self, name: object) -> str:
-        return choose(self.what, name, self._entries, self.hint)
+        return choose(self.what, name, self.entries, self.hint)
 
     def __getitem__(self, name: str) -> T:
-        return self._entries[name if name in self._entries else self.resolve(name)]
+        return self.entries[name if name in self.entries else self.resolve(name)]
 
 
 REGISTRIES: dict[str, Registry[Any]] = {}

@@ -65,4 +65,4 @@ def cli(capsys):
 @pytest.fixture
 def own_registries(monkeypatch):
     for registry in REGISTRIES.values():
-        monkeypatch.setattr(registry, "_entries", dict(registry._entries))
+        monkeypatch.setattr(registry, "entries", dict(registry.entries))

@@ -132,22 +132,6 @@ def test_a_budget_can_be_raised_but_not_lowered(cli, trained):
     assert not trained and list(normzoo.load_sweep("out").arms.best_lr) == [1e-3, 16e-3]
 
 
-@pytest.mark.parametrize(
-    ("options", "where"),
-    [
-        (["--vary=preset=pre-ln,dyt"], "every trial"),
-        (["--arm", "Plain", "--arm", "DyT", "preset=dyt"], "some trials but not others"),
-        (["--vary=preset=pre-ln,dyt", "--model.embed_norm=layernorm"], None),
-        ([NORMS], None),
-    ],
-)
-def test_it_says_when_a_preset_removes_an_option_of_the_config(options, where, cli):
-    Path("c.yaml").write_text("extends: quickstart\nmodel: {embed_norm: layernorm, placement: pre, qk_norm: none}")
-    output = cli(*COMMAND, "--config=c.yaml", "--dry-run", *options)
-    notes = [line.partition(". ")[0] for line in output.splitlines() if "A preset" in line]
-    assert notes == [f"A preset removes the config's model.embed_norm=layernorm from {where}"] * bool(where)
-
-
 def test_the_cost_is_stated_for_data_of_unknown_size(cli):
     command = ["compare", "--config=ablation_vit", NORMS, "--dry-run", "--data.name=tiny-imagenet", "--data.classes=10"]
     command += ["--model.depth=1"]

@@ -4,7 +4,7 @@ import pytest
 import timm
 import yaml
 
-from normzoo.config.loading import PRESETS, RECIPES, load_config, packaged
+from normzoo.config.loading import RECIPES, packaged
 
 BASE = "model: {name: vit_micro_patch4_32_nz, depth: 1}\ndata: {name: digits}\ntrain: {epochs: 3}\n"
 
@@ -35,23 +35,14 @@ def test_cait_s24_is_the_real_one(cli):
     assert (built.design.gate_init, built.patch_embed.num_patches) == (1e-5, 64)
 
 
-@pytest.mark.parametrize("preset", packaged(PRESETS))
-def test_a_preset_is_the_same_whatever_the_base_recipe_set(preset, resolved):
-    leaky = BASE + "model.norm: derf\nmodel.qk_norm: cosine\nmodel.init_values: 0.3\noptim: {lr: 0.02}"
-    config = resolved(leaky, f"--preset={preset}", "--model.depth=2")
-    assert config["model"] == resolved(BASE, f"--preset={preset}", "--model.depth=2")["model"]
-    assert (config["preset"], config["optim"]["lr"]) == (preset, 0.02)
-
-
 def test_precedence_and_the_resolved_config_as_a_fixed_point(resolved):
-    Path("base.yml").write_text(BASE + "seed: 1\noptim: {lr: 0.1, warmup_steps: 5, eps: 1e-6}")
-    text = "extends: base.yml\npreset: rezero\nseed: 2\nmodel: {gate: layerscale}\ntrain: {steps: 9}"
-    config = resolved(text, "--model.norm", "dyt", "optim.lr=3e-4", "--optim.warmup_epochs=0.1")
-    assert (config["seed"], config["model"]["gate"], config["model"]["norm"]) == (2, "rezero", "dyt")
+    Path("base.yml").write_text(BASE + "seed: 1\nmodel.gate: layerscale\noptim: {lr: 0.1, warmup_steps: 5, eps: 1e-6}")
+    text = "extends: base.yml\npreset: rezero\nseed: 2\ntrain: {steps: 9}"
+    config = resolved(text, "--model.qk_norm", "dyt", "optim.lr=3e-4", "--optim.warmup_epochs=0.1")
+    assert (config["seed"], config["model"]["gate"], config["model"]["qk_norm"]) == (2, "rezero", "dyt")
     assert (config["train"]["steps"], config["train"]["epochs"]) == (9, None)
     assert (config["optim"]["lr"], config["optim"]["eps"], config["optim"]["warmup_steps"]) == (3e-4, 1e-6, None)
     assert resolved(yaml.safe_dump(config)) == config
-    assert resolved(yaml.safe_dump(config | {"preset": "post-ln"}))["model"]["placement"] == "post"
     assert resolved(text, "--preset=none")["model"]["gate"] == "layerscale"
 
 
@@ -156,12 +147,6 @@ def test_a_model_too_large_for_the_images(cli):
 def test_mistakes_with_a_stock_model(override, cli):
     Path("c.yaml").write_text("model: {name: resnet10t}\ndata: {name: digits}\ntrain: {steps: 1}")
     assert f"{override.partition('=')[0]} (in the command line)" in cli("train", "--config=c.yaml", override, code=2)
-
-
-def test_a_preset_warns_when_it_replaces_an_option_of_its_own_file(capsys):
-    Path("c.yaml").write_text(BASE + "preset: rezero\nmodel.qk_norm: cosine\nmodel.gate: rezero")
-    load_config("c.yaml")
-    assert "replaces model.qk_norm of" in capsys.readouterr().err
 
 
 def test_an_extends_cycle(cli):

@@ -1,20 +1,16 @@
 """The noise and the operations that run on the device, against plain ones."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import train_arguments, weights
 from scipy import stats
 from test_batches import PIXELS, batches
-from test_resume import assert_identical, terminated_at
 from torch.testing import assert_close
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as T
 
-from normzoo.data.batches import TrainBatches
 from normzoo.data.draws import Draws, splitmix64
 from normzoo.data.randaugment import OPERATIONS
 from normzoo.data.uploads import CPU
@@ -73,22 +69,3 @@ def test_randaugments_own_operations_are_torchvisions(level, shape):
         "translate y": affine(translate=(0, round(0.45 * level * shape[1]))),
     }
     assert_close({name: OPERATIONS[name](images, level) for name in expected}, expected, rtol=0, atol=1)
-
-
-@pytest.mark.cpu
-def test_a_run_that_began_with_numpys_noise_resumes_with_it(cli, monkeypatch):
-    options = ["--augment.erasing=1", "--monitor.every=off", "--resume"]
-    with monkeypatch.context() as patch:
-        patch.setattr(TrainBatches, "noise_source", "numpy")
-        cli(*train_arguments("whole", *options))
-        with terminated_at(2):
-            cli(*train_arguments("parts", *options), code=130)
-    checkpoint = torch.load(path := Path("parts/checkpoints/step-00000002.pt"))
-    del checkpoint["noise_source"]  # as an earlier release wrote it
-    torch.save(checkpoint, path)
-    with terminated_at(4):
-        cli(*train_arguments("parts", *options), code=130)
-    for run in ("parts", "new"):
-        cli(*train_arguments(run, *options))
-    assert_identical("parts", "whole")
-    assert not torch.equal(weights("new")["head.weight"], weights("whole")["head.weight"])

@@ -51,7 +51,7 @@ def test_imports_in_a_config(cli):
     assert "has been imported" in cli(*train_arguments("run", "--model.norm=softsign"), code=2)
     cli(*train_arguments("run", "--model.norm=softsign", "--imports=[my_softsign]"))
     assert type(load_exported("run").norm).__name__ == "Softsign"
-    assert "softsign" in cli("list", "norms")
+    assert "softsign" in cli("list", "norms", "--imports=my_softsign")
 
 
 def test_built_in_names_cannot_be_taken():

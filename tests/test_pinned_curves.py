@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import ROOT, read_metrics, train_arguments
 
-from normzoo.data.batches import TrainBatches
+from normzoo.data.draws import Draws, generator
 
 pytestmark = pytest.mark.cpu
 MUON = "optim: {name: muon, lr: 0.02, eps: 1e-4, weight_decay: 0.5, warmup_steps: 2}"
@@ -33,8 +34,14 @@ def curve(case, cli):
     return [*(line["train/loss"] for line in read_metrics(case)), read_metrics(case)[-1]["val/loss"]]
 
 
+def numpys_noise(draws, purpose, shape, device):
+    """That release's noise for diffusion."""
+    values = generator(draws.seed, draws.step, purpose).standard_normal((draws.rows.stop, *shape), "float32")
+    return torch.from_numpy(values[draws.rows])
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_the_curve_is_the_releases(case, cli, monkeypatch):
-    monkeypatch.setattr(TrainBatches, "noise_source", "numpy")  # as when a run of that release is resumed
+    monkeypatch.setattr(Draws, "normal", numpys_noise)
     pinned = json.loads((ROOT / "tests/released/curves.json").read_text())
     assert curve(case, cli) == pytest.approx(pinned[case], rel=1e-4)

@@ -97,7 +97,7 @@ def test_a_proxy_says_what_it_is_and_resumes_exports_and_repeats(cli):
     sizes = {"depth": 2, "img_size": 8, "in_chans": 1, "stem_type": "conv"}
     share = flops(load_exported("whole")) / flops(timm.create_model("vit_micro_patch4_32_nz", **sizes))
     assert read_summary("whole")["proxy"] == pytest.approx(
-        {"of": "vit_micro_patch4_32_nz", "width": 16, "full_width": 64, "flops_share": share, "bottleneck": None}
+        {"of": "vit_micro_patch4_32_nz", "width": 16, "full_width": 64, "flops_share": share}
     )
     assert f"of width 16 for 64, at {100 * share:.2g}% of its FLOPs" in output
     assert f"{read_summary('whole')['val/loss']:.4f}" in cli("eval", "whole")

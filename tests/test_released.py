@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import ROOT, read_metrics, read_summary, train_arguments, weights
 from PIL import Image
@@ -65,3 +66,43 @@ def test_a_sweep_is_reported_and_widened(cli):
     assert "8 trials, 4 to run" in output and "run these again" in output
     seeds = {arm["arm"]: arm["seeds"] for arm in table("arms")}
     assert seeds == {"init=xavier": "2", "init=fixup": "1", "init=fixup fixup_of=0.1.0": "1"}
+
+
+class TestWithPresets:
+    """`released/format-1-presets/` is commit 8f2a992's output. Its presets removed `base.yaml`'s embedding norm."""
+
+    @pytest.fixture(autouse=True)
+    def released(self, isolated):
+        shutil.copytree(ROOT / "tests/released/format-1-presets", ".", dirs_exist_ok=True)
+
+    def test_a_run_keeps_its_design(self, cli):
+        as_typed = ["--config=base.yaml", "--preset=sigma-reparam", "--augment.erasing=0.5"]
+        assert "model.norm: 'layernorm' then" in cli("train", *as_typed, "--out=interrupted", "--resume", code=2)
+        cli("train", "--config=interrupted/config.yaml", "--out=interrupted", "--resume")
+        assert_close(weights("interrupted"), load_file("whole/model.safetensors"), rtol=1e-4, atol=1e-5)
+        loss = json.loads(cli("eval", "interrupted"))["val/loss"]
+        assert loss == pytest.approx(read_metrics("whole")[-1]["val/loss"], rel=1e-5)
+        assert "Wrote" in cli("report", "interrupted")
+
+    @pytest.mark.parametrize(
+        ("folder", "command"),
+        [
+            ("sweep", "sweep sweep.yaml"),
+            ("comparison", "compare --config=base.yaml --vary=preset=pre-ln,post-ln --budget=8"),
+        ],
+    )
+    def test_a_study_is_reported_and_carried_on_with_its_own_design(self, folder, command, cli):
+        def losses():
+            return pd.read_csv(f"{folder}/report-arms.csv").set_index("arm").best_loss.to_dict()
+
+        before, words = losses(), [*command.split(), f"--out={folder}", "--workers=1"]
+        Path(folder, "report-arms.csv").unlink()
+        cli("report", folder)
+        assert losses() == before
+        trials = sorted(Path(folder, "trials").iterdir())
+        (trials[-1] / "summary.json").unlink()
+        assert "model.embed_norm: None then" in cli(*words, code=2)
+        cli(*words, "--model.embed_norm=unset")
+        assert losses() == pytest.approx(before, rel=1e-5) and sorted(Path(folder, "trials").iterdir()) == trials
+        loss = json.loads(cli("eval", trials[-1]))["val/loss"]
+        assert loss == pytest.approx(read_summary(trials[-1])["val/loss"], rel=1e-5)

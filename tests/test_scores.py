@@ -11,6 +11,7 @@ from PIL import Image
 
 import normzoo
 
+DEEPNORM = ["--model.placement=deepnorm", "--model.init=xavier"]
 DIVERGING = ["--optim.name=sgd", "--optim.lr=1e30"]
 
 
@@ -31,7 +32,7 @@ class PowerNorm(torch.nn.Module):
 @pytest.mark.parametrize("norm", ["actnorm", "batchnorm", "power"])
 def test_the_initial_loss_is_taken_once_the_norm_has_statistics(norm, cli, own_registries):
     normzoo.register_norm("power")(PowerNorm)
-    cli(*train_arguments("run", "--model.depth=12", "--preset=deepnorm", f"--model.norm={norm}", *DIVERGING))
+    cli(*train_arguments("run", "--model.depth=12", *DEEPNORM, f"--model.norm={norm}", *DIVERGING))
     summary = read_summary("run")
     assert summary["status"] == "diverged"
     assert summary["objective"] == pytest.approx(read_metrics("run")[0]["train/loss"], abs=0.2)

@@ -63,7 +63,7 @@ def test_the_command_line_against_the_file(cli):
     )
     assert ": 4 trials" in cli("sweep", sweep, "--dry-run", "--train.epochs=1", "--model.norm=dyt")
     assert "are the same" in cli("sweep", sweep, "--dry-run", "--train.epochs=1", "--model.placement=post", code=2)
-    assert "varies config" in cli("sweep", write_sweep("config: {values: [quickstart, study]}"), "--dry-run", code=2)
+    assert "varies config" in cli("sweep", write_sweep("config: {values: [quickstart, ablation]}"), "--dry-run", code=2)
 
 
 def test_a_higher_run_cap_only_adds_trials():

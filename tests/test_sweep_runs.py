@@ -64,15 +64,15 @@ def test_the_agent_a_local_sweep_and_a_lone_run_agree(cli):
 
 
 def test_an_arm_varies_keys_together(cli):
-    arms = "[{}, {optim.name: radamw, optim.warmup_steps: 0}, {preset: rezero, model: {norm: layernorm}}]"
+    arms = "[{}, {optim.name: radamw, optim.warmup_steps: 0}, {preset: pre-ln, model: {rope: true}}]"
     sweep = write_sweep(f"arm: {{values: {arms}}}", "seed: {values: [0, 1]}", fixed=["--log.wandb=off"])
     cli("sweep", sweep, "--out=out", "--workers=1")
     configs = [RunFolder(Path("out", row["folder"])).stored_config().flat() for row in table("out")]
-    keys = ("optim.name", "optim.warmup_steps", "model.gate", "model.norm")
+    keys = ("optim.name", "optim.warmup_steps", "preset", "model.rope")
     assert [tuple(map(config.get, keys)) for config in configs[::2]] == [
-        ("adamw", None, "none", "layernorm"),
-        ("radamw", 0, "none", "layernorm"),
-        ("adamw", None, "rezero", "layernorm"),
+        ("adamw", None, None, None),
+        ("radamw", 0, None, None),
+        ("adamw", None, "pre-ln", True),
     ]
     assert len(configs) == 6 and len({row["arm"] for row in table("out")}) == 3
 

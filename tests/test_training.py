@@ -90,7 +90,7 @@ def test_gradient_checkpointing_leaves_batchnorms_statistics_as_they_are(cli):
 
 @pytest.mark.cpu
 def test_the_stored_config_repeats_the_run_and_the_seed_matters(cli):
-    cli(*train_arguments("first", *RANDOM, "--preset=vit-22b", "--model.norm=dyt"))
+    cli(*train_arguments("first", *RANDOM, "--preset=vit-22b", "--model.embed_norm=dyt"))
     cli("train", "--config=first/config.yaml", "--out=second")
     cli("train", "--config=first/config.yaml", "--out=third", "--seed=1")
     assert read_metrics("first") == read_metrics("second") != read_metrics("third")

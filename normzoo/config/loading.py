@@ -1,9 +1,8 @@
 """Merges `extends`, the file, its preset and the overrides into one validated config."""
 
 import contextlib
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from pydantic import ValidationError
 from ..errors import SettingError, UserError
 from ..models.base_size import BASE_OPTIONS
 from ..models.options import OPTION_NAMES, SIZE_LISTS, canonical_arguments
-from ..names import as_switch, choose
+from ..names import as_switch, choose, skeleton
 from .layers import COMMAND_LINE, Layer, parse_layer, parse_overrides, read_layer, to_text
 from .schema import ALTERNATIVES, NORM_ARGS, SECTIONS, Config, ModelConfig
 from .user_code import COPY_FOLDER, UserCode, read_copy, read_user_code
@@ -23,6 +22,17 @@ PRESETS = RECIPES / "presets"
 SWEEPS = RECIPES / "sweeps"
 MAPPING = "the mapping"  # stands where a file's name would
 _AUTO_AT_NULL = ("gate_init", "init_std", "norm_eps", "norm_groups", "after_norm_init", "streams", "residual_groups")
+_UNSET = "unset"  # takes back an inherited argument of the model
+# A preset that makes a choice drops what was inherited for the choice that it replaces.
+_SETTINGS_OF = {
+    "model.norm": (NORM_ARGS, "model.norm_groups", "model.norm_layer"),
+    "model.placement": ("model.after_norm_init",),
+    "model.gate": ("model.gate_init", "model.init_values", "model.ls_init_value"),
+    "model.init": ("model.init_std",),
+    "model.residual": ("model.streams", "model.residual_groups"),
+}
+_OPTIONS = {f"model.{option}" for option in OPTION_NAMES if option not in BASE_OPTIONS}  # those are sizes
+_LABELS = ("preset", "applied_preset")
 MAX_EXTENDS = 32
 _SUFFIXES = (".yaml", ".yml")
 
@@ -37,7 +47,6 @@ class Origins:
 
     file: str
     of_key: dict[str, str]
-    removed_by_preset: Layer = field(default_factory=dict)  # the files' options that no later layer set again
 
     def overrides(self, key: str, other: str) -> bool:
         """Returns whether `key` was set in a later layer than `other`."""
@@ -81,49 +90,39 @@ def config_from_defaults(defaults: Layer, overrides: Sequence[str]) -> tuple[Con
 
 
 def _load(files: list[tuple[Path, Layer]], command_line: Layer, command_origin: str) -> tuple[Config, Origins]:
+    """Merges the layers in rising precedence. The last preset named comes just before the layer that names it."""
     if "extends" in command_line:
         raise UserError("extends belongs in a file; on the command line, name the file with --config.")
+    layers = [*((layer, str(file), file.parent) for file, layer in files), (command_line, command_origin, Path.cwd())]
+    naming = next((layer for layer, _, _ in reversed(layers) if "preset" in layer), None)
     values: Layer = {}
-    origins = Origins(str(files[-1][0]), {})
-    for layer, origin in _layers(files, command_line, command_origin):
-        for key, value in layer.items():
-            replaced: Sequence[str] = next(
-                (group for group in ALTERNATIVES if key in group and not is_null(value)), (key,)
-            )
-            if key == NORM_ARGS:
-                replaced = tuple(old for old in values if old.startswith(NORM_ARGS))
-            for old in replaced:
-                if value is _RESET and origins.of_key.get(old) in {str(file) for file, _ in files}:
-                    origins.removed_by_preset[old] = values[old]
-                values.pop(old, None)
-                origins.of_key.pop(old, None)
-            if value is not _RESET:
-                values[key], origins.of_key[key] = value, origin
-                origins.removed_by_preset.pop(key, None)
-
+    origins, preset = Origins(str(files[-1][0]), {}), Layer()
+    for layer, origin, folder in layers:
+        is_stored = not (preset or is_null(values.get("applied_preset")))
+        if is_stored and any(value != values.get(key) for key, value in layer.items() if key in _OPTIONS):
+            values |= dict.fromkeys(_LABELS)  # a stored config does not say which of its options were the preset's
+        if layer is naming:
+            name, preset = _preset(layer["preset"], (values | layer).get("applied_preset"), folder, origin)
+            replaced = dict.fromkeys((key for choice in preset for key in _SETTINGS_OF.get(choice, ())), _UNSET)
+            _merge(values, replaced | preset, origins, f"the preset {name}")
+            layer = layer | dict.fromkeys(_LABELS, name)
+        _merge(values, layer, origins, origin)
+    _check_preset_holds(preset, values, origins)
     arguments = {key: values.pop(key) for key in list(values) if _is_model_argument(key)}
     config = _validate(values, origins)
     return config.updated("model", **_model_arguments(arguments, origins)), origins
 
 
-_RESET = object()
-
-
-def _layers(files: list[tuple[Path, Layer]], command_line: Layer, command_origin: str) -> Iterator[tuple[Layer, str]]:
-    """Yields the layers in rising precedence. A file's preset follows it, unless the command line names another."""
-    for file, layer in files:
-        yield layer, str(file)
-        if "preset" in layer and "preset" not in command_line and layer["preset"] != layer.get("applied_preset"):
-            for preset, origin in _preset(layer["preset"], file.parent, str(file)):
-                if lost := [
-                    key for key in layer if _is_model_argument(key) and preset.get(key, layer[key]) != layer[key]
-                ]:
-                    warning = f"{origin} replaces {', '.join(lost)} of {file}. Override on the command line to keep it."
-                    print(f"normzoo: warning: {warning}", file=sys.stderr)
-                yield preset, origin
-    if "preset" in command_line:
-        yield from _preset(command_line.pop("preset"), Path.cwd(), command_origin)
-    yield command_line, command_origin
+def _merge(values: Layer, layer: Layer, origins: Origins, origin: str) -> None:
+    for key, value in layer.items():
+        replaced: Sequence[str] = next((group for group in ALTERNATIVES if key in group and not is_null(value)), (key,))
+        if key == NORM_ARGS:
+            replaced = tuple(old for old in values if old.startswith(NORM_ARGS))
+        for old in replaced:
+            values.pop(old, None)
+            origins.of_key.pop(old, None)
+        if not (value == _UNSET and _is_model_argument(key)):
+            values[key], origins.of_key[key] = value, origin
 
 
 def _with_ancestors(path: Path, layer: Layer) -> list[tuple[Path, Layer]]:
@@ -145,18 +144,39 @@ def _with_ancestors(path: Path, layer: Layer) -> list[tuple[Path, Layer]]:
         layer = read_layer(path)
 
 
-def _preset(name: Any, folder: Path, origin: str) -> Iterator[tuple[Layer, str]]:
+def _preset(name: Any, applied: Any, folder: Path, origin: str) -> tuple[str | None, Layer]:
+    """Returns its name and the options to apply. `applied` is the one that a stored config already holds."""
     if is_null(name) or as_switch(name) is False:
-        yield {"preset": None, "applied_preset": None}, origin
-        return
+        return None, {}
+    if name == applied:
+        return name, {}
+    if not is_null(applied):
+        raise UserError(
+            f"preset (in {origin}): the config has the preset {applied} written into its model keys, so {name} would "
+            "be added to that design. Start from the recipe instead."
+        )
     path = find_file(str(name), folder, PRESETS, f"preset (in {origin})", bare_names_are_packaged=True)
     layer = read_layer(path)
-    options = {f"model.{option}" for option in OPTION_NAMES if option not in BASE_OPTIONS}  # those are sizes
-    if strangers := [key for key in layer if key not in options and not key.startswith(f"{NORM_ARGS}.")]:
+    if strangers := [key for key in layer if key not in _OPTIONS and not key.startswith(f"{NORM_ARGS}.")]:
         raise UserError(f"{path}: a preset sets the zoo's options only, and {strangers[0]} is not one.")
-    timm_spellings = {f"model.{name}" for name in ("norm_layer", "init_values", "ls_init_value", "use_grn")}
-    labels = {"preset": path.stem, "applied_preset": path.stem}
-    yield dict.fromkeys(options | timm_spellings, _RESET) | layer | labels, f"the preset {path.stem}"
+    return path.stem, layer
+
+
+def _check_preset_holds(preset: Layer, values: Layer, origins: Origins) -> None:
+    """Raises if the run would bear the preset's name, and be another method."""
+
+    def meaning(text: Any) -> object:
+        value = guess_type(text) or False
+        return skeleton(value) if isinstance(value, str) else value
+
+    for key, text in preset.items():
+        if text != "auto" and meaning(values.get(key, _UNSET)) != meaning(text):
+            words = " ".join(f"{key}={values[key]}" for key in preset if key in values)
+            raise origins.error(
+                key,
+                f"the preset {values['preset']} means {key}={text}, not {values.get(key, _UNSET)}. "
+                f"For a variant, leave the preset out and give its options: {words}",
+            )
 
 
 def find_file(

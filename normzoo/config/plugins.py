@@ -3,6 +3,7 @@
 import argparse
 import functools
 import hashlib
+import pickle
 import sys
 import types
 from collections.abc import Collection, Iterator, Mapping
@@ -12,8 +13,16 @@ import numpy as np
 import torch
 
 from ..errors import UserError
-from ..names import REGISTRIES, plugin_of
-from .user_code import UserCode, is_library, loaded_registrations
+from ..names import plugin_of
+from .user_code import (
+    UserCode,
+    is_library,
+    is_of_library,
+    loaded_registrations,
+    package_of,
+    registered,
+    registration_tables,
+)
 
 Plugins = dict[str, Any]  # a registry's entry, by "kind/name"
 _SPELT_OUT = (str, bytes, int, float, complex, range, torch.dtype, np.ufunc)
@@ -21,13 +30,12 @@ _COMPILED = (types.BuiltinFunctionType, types.MethodDescriptorType)
 
 
 def find_plugins(code: UserCode) -> Plugins:
-    """Returns every registered plug-in that no config's `imports` would register again."""
+    """Returns every plug-in and timm entry point of a user's that no config's `imports` would register again."""
     imported = loaded_registrations()
     return {
         f"{kind}/{name}": entry
-        for kind, registry in REGISTRIES.items()
-        for name, entry in registry.added().items()
-        if (kind, name) not in imported and _module_of(plugin_of(entry)).partition(".")[0] not in code.installed
+        for (kind, name), entry in registered().items()
+        if isinstance(name, str) and (kind, name) not in imported and package_of(plugin_of(entry)) not in code.installed
     }
 
 
@@ -44,33 +52,25 @@ def pack_plugins(plugins: Plugins, needed: Collection[str]) -> bytes:
     """Returns the plug-ins that are `needed`, and all probes, in a form that another process can unpack."""
     import cloudpickle
 
-    chosen = {key: entry for key, entry in plugins.items() if key in needed or key.startswith("probe/")}
-    for key, entry in chosen.items():
+    packed = {}
+    for key, entry in plugins.items():
         try:
-            cloudpickle.dumps(entry)
+            if key in needed or key.startswith("probe/"):
+                packed[key] = cloudpickle.dumps(entry)
         except Exception as error:  # whatever it refers to may raise anything
             raise UserError(
                 f"The {key.replace('/', ' ')} cannot be sent to the sweep's workers: {error}. "
                 "Save it in a .py file, and name that in the config's imports."
             ) from None
-    return cloudpickle.dumps(chosen)
+    return pickle.dumps(packed)
 
 
-def unpack_plugins(packed: bytes) -> None:
-    import cloudpickle
-
-    for key, entry in cloudpickle.loads(packed).items():
-        kind, _, name = key.partition("/")
-        REGISTRIES[kind].discard(name)  # unpickling may have imported the module that registers it
-        REGISTRIES[kind].add(name, entry)
-
-
-def _module_of(value: Any) -> str:
-    return getattr(value, "__module__", None) or ""
-
-
-def _is_of_library(value: Any) -> bool:
-    return is_library(_module_of(value).partition(".")[0])
+def unpack_plugins(packed: bytes, needed: Collection[str]) -> None:
+    """Registers those that are `needed`, and all probes. Unpickling another would import its module."""
+    for key, pickled in pickle.loads(packed).items():
+        if key in needed or key.startswith("probe/"):
+            kind, _, name = key.partition("/")
+            registration_tables()[kind][name] = pickle.loads(pickled)
 
 
 def _options(entry: Any) -> list[Any]:
@@ -87,9 +87,9 @@ def _describe(value: Any, seen: set[int]) -> Iterator[str]:
         yield repr(value.tolist())
     elif isinstance(value, types.ModuleType):
         yield value.__name__
-    elif isinstance(value, _COMPILED) or (isinstance(value, type | types.FunctionType) and _is_of_library(value)):
+    elif isinstance(value, _COMPILED) or (isinstance(value, type | types.FunctionType) and is_of_library(value)):
         yield value.__qualname__
-    elif isinstance(value, torch.nn.Module) and _is_of_library(value):
+    elif isinstance(value, torch.nn.Module) and is_of_library(value):
         yield repr(value)
     elif id(value) not in seen:
         yield type(value).__name__
@@ -122,7 +122,7 @@ def _parts(value: Any) -> list[Any]:
         return [value.__func__, value.__self__]
     if isinstance(value, list | tuple):
         return list(value)
-    if isinstance(value, types.SimpleNamespace | argparse.Namespace) or not _is_of_library(type(value)):
+    if isinstance(value, types.SimpleNamespace | argparse.Namespace) or not is_of_library(type(value)):
         return [type(value), getattr(value, "__dict__", None)]
     return []
 

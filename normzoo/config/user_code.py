@@ -21,12 +21,14 @@ from typing import Any, NamedTuple
 
 from ..errors import SettingError
 from ..files import user_path
+from ..internals import global_tables
 from ..names import REGISTRIES, plugin_of
 
 COPY_FOLDER = "code"  # in a run folder
 _FOUNDATIONS = {"normzoo", "timm", "torch", *sys.stdlib_module_names} - {
     "__main__"
 }  # never a user's, wherever they lie
+_Slot = tuple[str, Any]  # a table's name, and a key in it
 
 
 class SourceFile(NamedTuple):
@@ -79,8 +81,7 @@ class UserCode:
 
     def load(self) -> None:
         """Imports it, in place of the code that an earlier config imported in this process."""
-        if self.modules:
-            _IMPORTER.load(self)
+        _IMPORTER.load(self)
 
 
 def read_user_code(names: Sequence[str], folders: Sequence[Path]) -> UserCode:
@@ -121,7 +122,16 @@ def _is_installed(path: Path) -> bool:
 
 def is_library(top: str) -> bool:
     """Returns whether a top-level module is part of Python, of normzoo, or installed and imported."""
-    return top in _FOUNDATIONS or _is_installed(Path(getattr(sys.modules.get(top), "__file__", None) or ""))
+    file = getattr(sys.modules.get(top), "__file__", None) if top != "__main__" else None  # a launcher may be installed
+    return top in _FOUNDATIONS or _is_installed(Path(file or ""))
+
+
+def package_of(value: object) -> str:
+    return (getattr(value, "__module__", None) or "").partition(".")[0]
+
+
+def is_of_library(value: object) -> bool:
+    return is_library(package_of(value))
 
 
 def _locate(module: str, folders: Sequence[Path]) -> Path | None:
@@ -204,7 +214,7 @@ class _Importer(importlib.abc.MetaPathFinder):
 
     def __init__(self) -> None:
         self.files: dict[str, SourceFile] = {}
-        self.registered: dict[tuple[str, str], object] = {}
+        self.registered: dict[_Slot, tuple[object, object]] = {}  # what the code put there, and what was there before
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if fullname in self.files:
@@ -213,27 +223,34 @@ class _Importer(importlib.abc.MetaPathFinder):
         return ModuleSpec(fullname, None, is_package=True) if is_namespace else None
 
     def load(self, code: UserCode) -> None:
-        if self not in sys.meta_path:
+        if code.files and self not in sys.meta_path:
             sys.meta_path.insert(0, self)
         for name in code.modules:  # first, so that what an installed package registers outlives the next load
             if name not in code.files:
                 _import(name)
         if code.files != self.files or self.registered.keys() != loaded_registrations():
-            for name in (*self.files, *code.files):
-                for module in _with_parents(name):
-                    sys.modules.pop(module, None)
-            for kind, name in loaded_registrations():
-                REGISTRIES[kind].discard(name)
-            self.files, self.registered = code.files, {}
-        before, folders = _registered(), [str(folder) for folder in code.folders]
+            self._unload(code.files)
+        before, folders = registered(), [str(folder) for folder in code.folders]
         sys.path[:0] = folders
         try:
             for name in code.modules:
                 _import(name)
         finally:
-            self.registered |= {key: entry for key, entry in _registered().items() if before.get(key) is not entry}
+            changed = ((slot, entry) for slot, entry in registered().items() if before.get(slot) is not entry)
+            self.registered |= {slot: (entry, before.get(slot)) for slot, entry in changed}
             for folder in folders:
                 sys.path.remove(folder)
+
+    def _unload(self, next_files: dict[str, SourceFile]) -> None:
+        for name in (*self.files, *next_files):
+            for module in _with_parents(name):
+                sys.modules.pop(module, None)
+        tables = registration_tables()
+        for kind, name in loaded_registrations():
+            del tables[kind][name]
+            if (replaced := self.registered[kind, name][1]) is not None:
+                tables[kind][name] = replaced
+        self.files, self.registered = next_files, {}
 
 
 def _import(name: str) -> None:
@@ -243,19 +260,27 @@ def _import(name: str) -> None:
         raise SettingError("imports", f"importing {name!r} failed: {type(error).__name__}: {error}") from error
 
 
-def _registered() -> dict[tuple[str, str], object]:
-    return {(kind, name): entry for kind, registry in REGISTRIES.items() for name, entry in registry.added().items()}
+def registration_tables() -> dict[str, dict[Any, Any]]:
+    """Returns, by kind, the places in which code registers things for the whole process."""
+    return {kind: registry.entries for kind, registry in REGISTRIES.items()} | global_tables()
 
 
-def loaded_registrations() -> set[tuple[str, str]]:
-    """Returns the kind and name of each plug-in that the last config's `imports` registered."""
-    now = _registered()
-    return {key for key, entry in _IMPORTER.registered.items() if now.get(key) is entry}
+def registered() -> dict[_Slot, object]:
+    """Returns all that a user's code has registered."""
+    own = {(kind, name): entry for kind, registry in REGISTRIES.items() for name, entry in registry.added().items()}
+    others = {(kind, name): entry for kind, table in global_tables().items() for name, entry in table.items()}
+    return own | {slot: entry for slot, entry in others.items() if not is_of_library(getattr(entry, "func", entry))}
+
+
+def loaded_registrations() -> set[_Slot]:
+    """Returns the kind and name of all that the last config's `imports` registered."""
+    tables = registration_tables()
+    return {slot for slot, (entry, _) in _IMPORTER.registered.items() if tables[slot[0]].get(slot[1]) is entry}
 
 
 def plugin_traceback(error: BaseException | None) -> str:
     """Returns the traceback of the error, or of its cause, from where it entered a user's code; else nothing."""
-    modules = {*_IMPORTER.files, *(getattr(plugin_of(entry), "__module__", "") for entry in _registered().values())}
+    modules = {*_IMPORTER.files, *(getattr(plugin_of(entry), "__module__", "") for entry in registered().values())}
     while error is not None:
         trace = error.__traceback__
         while trace is not None:

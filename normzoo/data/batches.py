@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..config.schema import AugmentConfig
 from . import augment, geometry
-from .draws import NOISE_SOURCES, Draws, generator
+from .draws import Draws, generator
 from .images import EncodedImages, Split
 from .loading import MAX_WORKERS, load_crops
 from .randaugment import randaugment
@@ -107,8 +107,6 @@ class Batches:
 class TrainBatches(Batches):
     """Indexed by step, from 1. Gives one process's rows of the global batch."""
 
-    noise_source = "splitmix64"  # a resumed run keeps the one that it began with
-
     def __init__(
         self, split: Split, inputs: InputFormat, config: AugmentConfig, seed: int, batch_size: int, rows: slice
     ) -> None:
@@ -122,7 +120,7 @@ class TrainBatches(Batches):
         self._orders: dict[int, np.ndarray] = {}
 
     def draws(self, step: int) -> Draws:
-        return NOISE_SOURCES[self.noise_source](self.seed, step, self.batch_size, self.rows)
+        return Draws(self.seed, step, self.batch_size, self.rows)
 
     def _paired_draws(self, step: int) -> Draws:
         return replace(self.draws(step), rows=self._paired_rows)

@@ -74,19 +74,3 @@ class Draws:
         words = -(-size * dtype.itemsize // 8)
         places = upload((self.rows.start + chosen[:, None]) * words, device) + torch.arange(words, device=device)
         return splitmix64(key, places).view(dtype)[:, :size].reshape(-1, *shape)
-
-
-class NumpyDraws(Draws):
-    """Draws noise on the host, as earlier releases did, so that their runs resume exactly."""
-
-    def bytes(self, purpose: str, chosen: np.ndarray, shape: Sequence[int], device: torch.device) -> Tensor:
-        size = math.prod(shape)
-        raw = generator(self.seed, self.step, purpose).bit_generator.random_raw((self.rows.stop, -(-size // 8)))
-        return upload(raw[self.rows][chosen].view(np.uint8)[:, :size].reshape(-1, *shape), device)
-
-    def normal(self, purpose: str, shape: Sequence[int], device: torch.device) -> Tensor:
-        values = generator(self.seed, self.step, purpose).standard_normal((self.rows.stop, *shape), np.float32)
-        return upload(values[self.rows], device)
-
-
-NOISE_SOURCES = {"splitmix64": Draws, "numpy": NumpyDraws}  # by the name that a checkpoint holds

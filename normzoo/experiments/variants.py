@@ -11,7 +11,7 @@ from ..config.loading import config_from_defaults, load_config
 from ..data.dataset import Data, load_data
 from ..errors import UserError
 from ..training import hardware
-from ..training.resolve import Plan, is_refusal, resolve
+from ..training.resolve import Plan, check_proxies_differ, is_refusal, resolve
 from .coordinate_check import check_applies, coordinate_check
 from .forecast import forecast_beside_ramp
 from .inspection import affordable_images, inspect_at_initialization, sharpness_is_quick
@@ -61,6 +61,7 @@ def plan_variants(
             refused[label] = str(error)
     if not plans:
         raise UserError(next(iter(refused.values())))
+    check_proxies_differ(plans)
     for plan in plans.values() if coord_check else ():
         check_applies(plan)
     if lr_range and not has_data:

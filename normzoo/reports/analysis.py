@@ -35,7 +35,7 @@ class ArmAnalysis:
     """In a comparison the curves are the tuning seed's, and `final` holds the fresh seeds at the `best` setting."""
 
     def __init__(self, arm: Arm, comparison: Comparison | None = None) -> None:
-        self.id, self.name, self.settings = arm.name, arm.short_name, arm.settings
+        self.id, self.name, self.settings, self.resolved = arm.name, arm.short_name, arm.settings, arm.resolved
         choosing, fresh = list(arm.results), list[Result]()
         self.tuned_value: str | None = None
         if comparison is not None:

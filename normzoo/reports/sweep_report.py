@@ -20,7 +20,7 @@ from .ownership import write_report_files
 from .page import data_url, render
 from .sweep_figures import MAX_ARMS, depth_figure, lr_figure, map_figure, training_figure
 from .sweep_records import block_records, records
-from .sweep_tables import Table, arm_table, detail_tables, method, notes
+from .sweep_tables import Table, arm_table, detail_tables, difference_table, method, notes
 
 
 class SweepReport:
@@ -31,7 +31,7 @@ class SweepReport:
         self.rows = records(analysis) | ({"scale": ladder_rows(self._ladder)} if self._ladder.rungs else {})
         self.method, self.notes = method(analysis), notes(analysis) + ladder_notes(self._ladder)
         self._summary, self._details = arm_table(analysis), detail_tables(analysis)
-        self._scale = ladder_tables(self._ladder)
+        self._shown = [table for table in (difference_table(analysis), *ladder_tables(self._ladder)) if table.rows]
 
     @functools.cached_property
     def block_rows(self) -> list[Row]:
@@ -49,7 +49,7 @@ class SweepReport:
             title=self.title,
             method=self.method,
             summary=self._summary,
-            scale=self._scale,
+            shown=self._shown,
             details=self._details,
             notes=self.notes,
             figures={name: data_url(figure) for name, figure in self.figures.items()},
@@ -63,14 +63,14 @@ class SweepReport:
             page.with_name(f"{page.stem}-{name}.csv"): to_csv(rows) for name, rows in tables.items()
         }
         beside[page.with_suffix(".md")] = _markdown(
-            self.title, summary, [self.method, *self.notes], [*self._scale, *self._details]
+            self.title, summary, [self.method, *self.notes], [*self._shown, *self._details]
         )
         beside[page.with_suffix(".tex")] = latex_table(summary, self.title, [self.method, *self.notes])
         beside |= {page.with_name(f"{page.stem}-{name}.pdf"): pdf(figure) for name, figure in self.figures.items()}
         write_report_files(page, self.page(), beside)
 
         say(f"\n{text_table(summary.header, summary.cells)}")
-        for table in self._scale:
+        for table in self._shown:
             say(f"\n{table.title}:\n{text_table(table.header, table.cells)}")
         say("\n".join(["", self.method, *self.notes, ""]))
         say(f"Wrote {page}. Beside it are the tables as Markdown, LaTeX and CSV, and each figure as a PDF.")

@@ -105,6 +105,18 @@ def arm_table(analysis: Analysis) -> Table:
     return Table("Each arm, tuned and then scored on fresh seeds" if comparison else "Each arm at its best", rows)
 
 
+def difference_table(analysis: Analysis) -> Table:
+    """Returns each setting in which the arms differ, whatever their names say."""
+    resolved = [arm.resolved for arm in analysis.arms]
+    every = dict.fromkeys(key for own in resolved for key in own)
+    keys = [key for key in every if len({own.get(key) for own in resolved}) > 1]
+    rows = [
+        {"arm": arm.name, "settings": label({key: own.get(key, "default") for key in keys})}
+        for arm, own in zip(analysis.arms, resolved, strict=True)
+    ]
+    return Table("All settings in which the arms differ", rows if keys else [])
+
+
 def method(analysis: Analysis) -> str:
     """Returns how the headline's figures were made."""
     shared = (
@@ -175,14 +187,14 @@ def _listed(names: list[str]) -> str:
     return "; ".join(names[:_NAMED_IN_A_NOTE]) + (f"; and {more} more" if more > 0 else "")
 
 
-def _proxy_notes(arms: Sequence[ArmAnalysis]) -> list[str]:
+def _size_notes(arms: Sequence[ArmAnalysis]) -> list[str]:
     names: dict[str, list[str]] = {}
     for arm in arms:
-        if proxy := next((result.summary.proxy for result in arm.results if result.summary.proxy), None):
-            names.setdefault(str(replace(proxy, flops_share=None)), []).append(arm.name)
-    if [len(of) for of in names.values()] == [len(arms)]:
-        return [f"Each arm is {proxy}." for proxy in names]
-    return [f"In {_listed(of)}, the model is {proxy}." for proxy, of in names.items()]
+        summary = max((result.summary for result in arm.results), key=lambda summary: summary.has_ended)
+        for note in (summary.proxy and f"the model is {replace(summary.proxy, flops_share=None)}", summary.bottleneck):
+            if note:
+                names.setdefault(note, []).append(arm.name)
+    return [f"In {'each arm' if len(of) == len(arms) else _listed(of)}, {note}." for note, of in names.items()]
 
 
 def notes(analysis: Analysis) -> list[str]:
@@ -234,7 +246,7 @@ def notes(analysis: Analysis) -> list[str]:
     }
     found = [f"{len(missing)} of {len(results)} trials have no result ({counts}), and are in no mean."] * bool(missing)
     found += [f"{text}: {_listed(names)}." for text, names in about_arms.items() if names]
-    found += _proxy_notes(arms)
+    found += _size_notes(arms)
     if not are_same_images(result.data for result in results if result.data):
         found.append("The trials did not all train and validate on the same images.")
     if any(split_word(result.data.get("val_split", "")) == "test" for result in results):

@@ -10,6 +10,7 @@ import torch
 from ..errors import UserError
 from ..files import replacing
 from ..terminal import say
+from . import migrations
 from .records import FORMAT_VERSION, Checkpoint
 
 
@@ -50,7 +51,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 raise ValueError("a checksum fails")
         state = torch.load(path, map_location="cpu", weights_only=True)
         version = state.pop("format_version")
-        checkpoint = Checkpoint(**state) if version <= FORMAT_VERSION else None
+        checkpoint = Checkpoint(**migrations.checkpoint(state)) if version <= FORMAT_VERSION else None
     except Exception as error:  # damage shows as nearly any error
         if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
             raise  # the file may be sound

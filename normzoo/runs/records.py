@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from . import migrations
+
 FORMAT_VERSION = 1
 ENDED = ("completed", "diverged", "collapsed")  # the statuses that are results
 FAILED = ("diverged", "collapsed")
@@ -80,12 +82,10 @@ class Proxy:
     width: int
     full_width: int
     flops_share: float | None  # None where they cannot be counted
-    bottleneck: str | None = None  # that the full model does not have
 
     def __str__(self) -> str:
         share = f", at {100 * self.flops_share:.2g}% of its FLOPs" if self.flops_share else ""
-        caveat = f". Its loss will be far behind the full model's: {self.bottleneck}" if self.bottleneck else ""
-        return f"a proxy of {self.of}, of width {self.width} for {self.full_width}{share}{caveat}"
+        return f"a proxy of {self.of}, of width {self.width} for {self.full_width}{share}"
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,7 @@ class Summary:
     parameters: int | None = None
     flops_per_image: int | None = None  # of a forward pass
     proxy: Proxy | None = None
+    bottleneck: str | None = None  # why the model is too narrow to learn as a wider one does
     seconds: float | None = None
     images_per_second: float | None = None
     design: dict[str, Any] | None = None
@@ -126,7 +127,7 @@ class Summary:
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Summary":
-        names = {each.name for each in fields(cls)}
+        names, content = {each.name for each in fields(cls)}, migrations.summary(content)
         own = {key: value for key, value in content.items() if key in names}
         own["post_mortem"] = content.get("post_mortem") and PostMortem.from_json(content["post_mortem"])
         own["proxy"] = content.get("proxy") and Proxy(**content["proxy"])
@@ -150,9 +151,8 @@ class Checkpoint:
     seconds: float
     metric_lines: int
     last_good_step: int | None
-    optimizer_groups: list[list[str]] | None = None  # absent in release 0.1.0
+    optimizer_groups: list[list[str]] | None = None
     spike_guard: dict[str, Any] | None = None
-    noise_source: str = "numpy"  # absent where it was that
 
 
 def objective(status: str, metrics: Mapping[str, Any]) -> float | None:

@@ -11,6 +11,8 @@ from typing import Any
 from ..config.schedule import create_schedule
 from ..config.schema import DEFAULTS
 from ..errors import UserError
+from ..models.options import OPTION_NAMES
+from . import migrations
 from .fingerprints import Fingerprints, are_same_images, conflicts, fingerprints
 from .folder import RunFolder
 from .records import ENDED, FAILED, Summary, objective
@@ -53,7 +55,7 @@ class Result:
 
     @property
     def fingerprints(self) -> Fingerprints:
-        return fingerprints(self.data) if self.data else self.record.known_fingerprints
+        return fingerprints(self.data) if self.data else self.record.fingerprints or {}
 
     @property
     def task(self) -> tuple[object, ...]:
@@ -73,10 +75,7 @@ class Result:
 
     @property
     def has_superseded_fixup(self) -> bool:
-        """Whether release 0.1.0, which recorded no version, initialised attention by its own Fixup rule."""
-        config = self.record.config
-        has_attention = "convnext" not in config.get("model.name", "")
-        return config.get("model.init") == "fixup" and has_attention and bool(self.data) and "version" not in self.data
+        return migrations.has_superseded_fixup(self.record.config, self.data)
 
     @property
     def loss(self) -> float | None:
@@ -115,6 +114,7 @@ class Arm:
     settings: dict[str, str]  # those that tell it from the other arms
     results: list[Result]
     short_name: str
+    resolved: dict[str, str]  # all settings, with what the model's options came to
 
 
 def read_results(paths: Sequence[Path]) -> list[Result]:
@@ -162,14 +162,22 @@ def group_into_arms(results: Sequence[Result], axes: Collection[str] = AXES) -> 
     rows = [_described(members, axes) for members in groups]
     keys = _naming_keys(rows, [key for result in results for key in _swept_keys(result.record)])
     arms = []
-    for row, members in zip(rows, groups, strict=True):
+    for row, members, design in zip(rows, groups, _designs(groups), strict=True):
         own = {key: row[key] for key in keys if key in row}
         is_one_word = len(keys) == 1 and keys[0] not in ("images", "weights", "code", "fixup_of")
         is_one_word = is_one_word and isinstance(members[0].record.config.get(keys[0]), str | None)
         name = (own.get(keys[0]) if is_one_word else label(own)) or ("default" if keys else "all")
-        arms.append(Arm(name, own, members, name if is_one_word else _short_name(own) or name))
+        resolved = {key: text for key, text in (row | design).items() if key not in ("preset", "config")}
+        arms.append(Arm(name, own, members, name if is_one_word else _short_name(own) or name, resolved))
     is_ambiguous = len({arm.short_name for arm in arms}) < len(arms)
     return [replace(arm, short_name=arm.name) for arm in arms] if is_ambiguous else arms
+
+
+def _designs(groups: list[list[Result]]) -> list[dict[str, str]]:
+    """Returns each group's resolved options: those that are known for all groups."""
+    designs = [next(filter(None, (result.summary.design for result in group)), {}) for group in groups]
+    names = [name for name in OPTION_NAMES if name != "norm_args" and all(name in design for design in designs)]
+    return [{f"model.{name}": spell(design[name]) for name in names} for design in designs]
 
 
 def _short_name(own: dict[str, str]) -> str:

@@ -11,6 +11,7 @@ from ..config.loading import Origins
 from ..config.schema import DEFAULTS, WARMUP_KEYS, Config
 from ..errors import UserError
 from ..files import write_text
+from . import migrations
 from .fingerprints import Fingerprints
 from .folder import RunFolder, may_change_on_resume
 from .records import FORMAT_VERSION
@@ -33,13 +34,6 @@ class TrialRecord:
     error: str | None = None
     fingerprints: Fingerprints | None = None  # once the data has been read
 
-    @property
-    def known_fingerprints(self) -> Fingerprints:
-        stored = dict(self.fingerprints or {})
-        if stored and "image_sizes" not in stored:  # of release 0.1.0
-            stored["image_sizes"] = stored.pop("images")
-        return stored
-
     def write(self, folder: RunFolder) -> None:
         folder.path.mkdir(parents=True, exist_ok=True)
         write_text(folder.trial, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}) + "\n", durable=False)
@@ -51,7 +45,7 @@ class TrialRecord:
         content = folder.read_json(folder.trial)
         content.pop("format_version", None)
         try:
-            return cls(**content)
+            return cls(**migrations.trial(content))
         except TypeError:
             raise UserError(f"{folder.trial} is not a trial's record.") from None
 

@@ -192,6 +192,7 @@ class RunRecorder(Observer):
             parameters=self.validator.count_parameters(),
             flops_per_image=self.state.plan.flops_per_image or None,
             proxy=self.state.plan.proxy,
+            bottleneck=self.state.plan.built.bottleneck,
             seconds=round(time.monotonic() - self._start_time, 1),
             images_per_second=self.progress.images_per_second,
             design=dataclasses.asdict(design) if design else None,

@@ -5,8 +5,9 @@ import functools
 import inspect
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from ..config.loading import Origins, import_user_code, zoo_arguments
 from ..config.plugins import find_plugins, hash_plugins
 from ..config.schedule import SCHEDULES, Schedule, create_schedule
 from ..config.schema import WARMUP_KEYS, AugmentConfig, Config, DiffusionConfig
-from ..config.user_code import UserCode
+from ..config.user_code import UserCode, read_copy
 from ..data.batches import InputFormat
 from ..data.class_lists import NAMED_LISTS, read_class_list
 from ..data.dataset import check_folder_keys
@@ -27,6 +28,7 @@ from ..models.catalog import MODELS
 from ..models.design import Design
 from ..models.discovery import batch_norms
 from ..models.structure import structure_of
+from ..runs.folder import RunFolder
 from ..runs.records import Proxy
 from ..stability.sharpness import NO_SYNCHRONIZED_SHARPNESS
 from ..tasks.sampling import check_guidance, choose_sampler
@@ -37,6 +39,7 @@ from .model import ModelSource, create_model, find_model, input_format
 from .optimizer import create_optimizer
 
 _PLACEHOLDER_CLASSES = 10
+_NARROWED = ("model.embed_dim", "model.num_heads", "model.dims")
 _WARMUP_FIELDS = [key.removeprefix("optim.") for key in WARMUP_KEYS]
 _CLASSIFICATION_ONLY = (
     "augment.mixup",
@@ -53,6 +56,7 @@ class Built(NamedTuple):
 
     design: Design | None  # of a zoo model
     settled: dict[str, Any]  # by config key: what `auto`, or a key that was left out, came to
+    bottleneck: str | None = None  # why the model is too narrow to learn as a wider one does
 
 
 @dataclass(frozen=True)
@@ -96,9 +100,7 @@ class Plan:
             return None
         full = self.full_size
         share = self.flops_per_image / full.flops_per_image if full.flops_per_image else None
-        narrow, wide = self.meta_model(), full.meta_model()
-        bottleneck = None if wide.bottleneck else narrow.bottleneck
-        return Proxy(self.source.architecture, narrow.width, wide.width, share, bottleneck)
+        return Proxy(self.source.architecture, self.meta_model().width, full.meta_model().width, share)
 
     def inputs_record(self, data_record: dict[str, Any]) -> dict[str, Any]:
         """Returns the record of the data, the weights and the code, as `data.json` holds it."""
@@ -213,9 +215,25 @@ def resolve(config: Config, origins: Origins, checked: dict[str, Built] | None =
     main_options = {name: getattr(design, name) for name in ("norm", "placement", "gate")} if design else {}
     config = config.updated("model", **main_options)
     names = [*config.flat().values(), *checked[key].settled.values(), *(design.slot_norms if design else ())]
-    names += [swap["norm"] for swap in source.saved_arguments.get("norm_swaps", ())]
+    names += [source.architecture] + [swap["norm"] for swap in source.saved_arguments.get("norm_swaps", ())]
     code = replace(code, plugins=hash_plugins(find_plugins(code), names))
+    if config.model.pretrained and source.name.startswith("local-dir:"):
+        _check_code_of_weights(RunFolder(Path(source.name.removeprefix("local-dir:")).parent), code, origins)
     return replace(plan, config=config, code=code, built=checked[key])
+
+
+def _check_code_of_weights(run: RunFolder, code: UserCode, origins: Origins) -> None:
+    """Raises if an imported file or a plug-in differs from that of the run which trained the weights."""
+    then = run.read_json(run.data).get("plugins", {}) if run.data.is_file() else {}
+    if run.data.is_file() and run.code.is_dir():
+        then |= read_copy(run.stored_config().imports, run.code).hashes
+    for name, now in code.hashes.items():
+        if then.get(name, now) != now:
+            what, remedy = (name, "Restore it")
+            if name in code.files:
+                what, remedy = str(code.files[name].path), f"Import the run's copy, in {run.code}"
+            problem = f"{what} has changed since that run, so its weights may compute another function. {remedy}"
+            raise origins.error("model.pretrained", problem)
 
 
 def _check_on_meta_device(plan: Plan) -> Built:
@@ -238,7 +256,21 @@ def _check_on_meta_device(plan: Plan) -> Built:
     options = model.arguments | asdict(design) | design.function_options() | {"norm_args": None}
     options["after_norm_init"] = 1.0 if design.after_norm_init is None else design.after_norm_init
     options |= {f"norm_args.{name}": value for name, value in design.norm_args_with_defaults().items()}
-    return Built(design, settled | {f"model.{name}": value for name, value in options.items()})
+    bottleneck = model.bottleneck and f"the model is too narrow, and its loss will lag far behind: {model.bottleneck}"
+    return Built(design, settled | {f"model.{name}": value for name, value in options.items()}, bottleneck)
+
+
+def check_proxies_differ(plans: Mapping[str, Plan]) -> None:
+    """Raises if two models that differ in width or heads are rounded to one proxy. The plans are by label."""
+    seen: dict[str, tuple[str, object]] = {}
+    for label, plan in plans.items():
+        config, settled = plan.config, plan.built.settled
+        if config.proxy != 1 and not config.model.arguments.keys() & {"base_width", "base_heads"}:
+            sizes = " ".join(f"{key}={settled[key]}" for key in _NARROWED if key in settled)
+            full = settled.get("model.base_width"), settled.get("model.base_heads")
+            other, its_full = seen.setdefault(f"{config.proxy} {sizes}", (label, full))
+            if its_full != full:
+                raise UserError(f"With proxy={config.proxy:g}, both {other} and {label} have {sizes}. Lower proxy.")
 
 
 def _resolve_data(config: Config) -> Config:

@@ -13,6 +13,7 @@ from ..config.schema import Config
 from ..data.batches import InputFormat
 from ..errors import UserError
 from ..files import user_path
+from ..runs import migrations
 from ..runs.checkpoints import list_checkpoints, read_checkpoint
 from ..runs.folder import RunFolder
 from ..tasks.sampling import check_guidance
@@ -46,29 +47,25 @@ def open_run(path: str, step: int | None, overrides: Sequence[str] = (), allowed
         location.parent if location.name == "model" and (location / "config.json").is_file() else location
     )
     config = folder.stored_config(overrides)
-    code, recorded = import_user_code(config.imports, Origins(str(folder.config), {})), folder.read_json(folder.data)
-    registered = hash_plugins(find_plugins(code), [key.partition("/")[2] for key in recorded.get("plugins", {})])
-    code = replace(code, plugins={key: registered.get(key, then) for key, then in recorded.get("plugins", {}).items()})
-    if "code_fingerprint" not in recorded and code.modules:
-        say("Warning: this run kept no copy of its imported code. If that has changed since, so has the model.")
-    elif recorded.get("code_fingerprint") != code.fingerprint:
-        say(f"Warning: the code is not the run's: a plug-in, an installed package or {folder.code} has changed.")
+    recorded = folder.read_json(folder.data)
+    _load_code(folder, config, recorded)
     check_guidance(config)
     classes = recorded["classes"]
     threads = config.train.threads if "train.threads" in given else None
 
     checkpoints = list_checkpoints(folder.checkpoints)
     steps = ", ".join(map(str, checkpoints)) or "none"
-    if step is None and not folder.has_model:
+    has_export = folder.has_model and not migrations.may_be_bare_export(folder.model, config.model.name)
+    if step is None and not has_export:
         summary = folder.read_summary()
         if summary.status not in ("completed", "collapsed") or summary.step not in checkpoints:
             raise UserError(f"{explain_missing_model(folder)}\nOr choose a checkpoint with --step; it has: {steps}.")
         step = summary.step
-        say("The run has lost its model/, so this is its last checkpoint, which has the same weights.")
+        say("The run has no export of its own model, so this is its last checkpoint, which has the final weights.")
     if step is not None and step not in checkpoints:
         raise UserError(f"{folder.path} has no checkpoint at step {step}; it has: {steps}.")
     try:
-        if folder.has_model:
+        if has_export:
             model = timm.create_model(f"local-dir:{model_folder(folder.path)}", pretrained=step is None)
             saved: Any = model.pretrained_cfg
             size, mean, std = saved["input_size"][-1], tuple(saved["mean"]), tuple(saved["std"])
@@ -85,3 +82,16 @@ def open_run(path: str, step: int | None, overrides: Sequence[str] = (), allowed
         checkpoint = read_checkpoint(checkpoints[step])
         model.load_state_dict(checkpoint.model_ema or checkpoint.model)
     return SavedRun(folder, config, inputs, classes, model.eval(), step, threads)
+
+
+def _load_code(folder: RunFolder, config: Config, recorded: dict[str, Any]) -> None:
+    """Imports the run's copy of its code. Raises if that, or a plug-in that it did not import, has changed."""
+    code, then = import_user_code(config.imports, Origins(str(folder.config), {})), recorded.get("plugins", {})
+    now = hash_plugins(find_plugins(code), [key.partition("/")[2] for key in then])
+    changed = [f"the {key.replace('/', ' ')}" for key in then if now.get(key, then[key]) != then[key]]
+    if "code_fingerprint" not in recorded and code.modules:
+        say("Warning: this run kept no copy of its imported code. If that has changed since, so has the model.")
+    elif recorded.get("code_fingerprint") != replace(code, plugins=then).fingerprint:
+        changed.append(f"{folder.code}, or an installed package among its imports,")
+    if changed:
+        raise UserError(f"The code is not that of {folder.path}: {changed[0]} has changed. Restore it, or train again.")

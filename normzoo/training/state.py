@@ -16,6 +16,7 @@ from ..data.draws import derived_seed
 from ..errors import UserError
 from ..models.discovery import batch_norms
 from ..models.structure import structure_of
+from ..runs import migrations
 from ..runs.records import Checkpoint
 from ..tasks import create_task
 from . import launcher, sharding
@@ -25,7 +26,6 @@ from .graph import GraphedPasses
 from .microbatches import count_microbatches
 from .optimizer import create_optimizer, group_names, regroup
 from .ranks import Ranks
-from .released_groups import released_group_names
 from .resolve import Plan
 from .skipping import has_plain_state
 from .spike_guard import SpikeGuard
@@ -135,14 +135,13 @@ class TrainState:
             "optimizer_groups": group_names(self.optimizer, self.model),
             "scaler": scaler.state_dict() if scaler is not None else None,
             "config": self.config.flat(),
-            "noise_source": self.batches.noise_source,
             "spike_guard": self.spike_guard and dataclasses.asdict(self.spike_guard),
         }
 
     def load(self, checkpoint: Checkpoint) -> None:
-        self.step, self.batches.noise_source = checkpoint.step, checkpoint.noise_source
+        self.step = checkpoint.step
         sharding.load_model_state(self.model, checkpoint.model)
-        groups = checkpoint.optimizer_groups or released_group_names(self.model, self.config.optim)
+        groups = checkpoint.optimizer_groups or migrations.optimizer_groups(self.model, self.config.optim)
         regroup(self.optimizer, self.model, groups)
         sharding.load_optimizer_state(self.optimizer, checkpoint.optimizer)
         if self.ema is not None and checkpoint.model_ema is not None:

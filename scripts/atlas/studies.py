@@ -53,22 +53,26 @@ def without_warmup(name: str) -> str:
 
 
 def _with_embedding_norm(preset: str) -> str:
-    return f"preset={preset} model.embed_norm=layernorm"  # a preset alone removes the recipe's
+    return f"preset={preset} model.embed_norm=layernorm"
+
+
+def _bare(preset: str) -> str:
+    return f"preset={preset} model.embed_norm=unset"
 
 
 _RECIPE = _with_embedding_norm("pre-ln")
 NORMED_BASELINE = "Pre-norm + embedding norm"
 PLACEMENTS = {
-    BASELINE: "preset=pre-ln",
-    "Post-norm": "preset=post-ln",
-    "DeepNorm": "preset=deepnorm",
-    "KEEL": "preset=keel",
+    BASELINE: _bare("pre-ln"),
+    "Post-norm": _bare("post-ln"),
+    "DeepNorm": _bare("deepnorm"),
+    "KEEL": _bare("keel"),
     NORMED_BASELINE: _RECIPE,
     "Res-post + embedding norm": "model.placement=res-post model.after_norm_init=0",  # both as in Swin V2
 }
 REMEDIES = {
-    "Post-norm, long warmup": "preset=post-ln optim.warmup_steps=150",
-    "Post-norm, RAdam, no warmup": "preset=post-ln optim.name=radamw optim.warmup_steps=0",
+    "Post-norm, long warmup": f"{_bare('post-ln')} optim.warmup_steps=150",
+    "Post-norm, RAdam, no warmup": f"{_bare('post-ln')} optim.name=radamw optim.warmup_steps=0",
 }
 _NO_WARMUP = {without_warmup(name): f"{settings} optim.warmup_steps=0" for name, settings in PLACEMENTS.items()}
 WARMUP = Study("warmup", PLACEMENTS | _NO_WARMUP | REMEDIES)
@@ -120,7 +124,7 @@ ATTENTION = Study(
         "Q/k norm": "preset=qk-norm",
         "Soft cap": "preset=soft-cap",
         "Gated attention": "preset=gated-attention",
-        "σReparam": "preset=sigma-reparam",
+        "σReparam": "model.sigma_reparam=true",
     },
     config="ablation.yaml",
 )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from studies import BASELINE, COSTS, DESIGNS, FINDINGS, LINEAR, REPEATS, RUNGS, STUDIES, Design, Study, without_warmup
+from studies import COSTS, DESIGNS, FINDINGS, LINEAR, REPEATS, RUNGS, STUDIES, Design, Study, without_warmup
 from trial_files import Row, read_rows, read_study
 
 from normzoo.models.description import text_table
@@ -12,7 +12,7 @@ from normzoo.reports.ladder import trend
 from normzoo.reports.sweep_tables import Table, arm_table, format_interval, format_percent
 from normzoo.reports.verdicts import DEFAULT_MARGIN, Estimate, Verdict, estimate, judge
 
-README_ARMS = {BASELINE: "pre-ln", "Post-norm": "post-ln", "DeepNorm": "deepnorm", "KEEL": "keel"}
+README_ARMS = {"Pre-norm + embedding norm": "pre-ln", "Post-norm + embedding norm": "post-ln"}
 
 
 def arms_of(analysis: Analysis) -> dict[str, ArmAnalysis]:
@@ -151,8 +151,8 @@ def trends_table() -> str:
 
 
 def readme_example() -> str:
-    """Returns the table that `compare` prints for the presets among the first study's arms."""
-    table = arm_table(read_study(STUDIES["warmup"], README_ARMS))
+    """Returns the table that `compare` prints for these two presets."""
+    table = arm_table(read_study(STUDIES["postnorm"], README_ARMS))
     return f"```text\n{text_table(table.header, table.cells)}\n```"
 
 

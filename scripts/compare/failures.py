@@ -15,10 +15,16 @@ from normzoo.experiments.diagnosis import spelt
 
 SHORT: dict[str, Any] = {"train.steps": 150, "train.batch_size": 32, "data.holdout": 1000, "train.threads": 1}
 SHORT |= {"log.wandb": "disabled", "log.report": False}
-CAIT = {"model.name": "cait_slim_patch8_32_nz", "model.depth": 4, "train.steps": 150, "optim.lr": 3e-3}
-FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+CAIT: dict[str, Any] = {
+    "model": {"name": "cait_slim_patch8_32_nz", "embed_dim": 32, "num_heads": 2, "depth": 4},
+    "data": {"name": "cifar10"},
+    "augment": {"flip": True},
+    "optim": {"lr": 3e-3, "weight_decay": 0.05, "warmup_steps": 30},
+    "train": {"eval_every": 1000, "precision": "fp32"},
+}
+FAMILIES: dict[str, tuple[Any, dict[str, Any]]] = {
     "ViT": ("ablation.yaml", {"model.depth": 6}),
-    "CaiT": ("atlas.yaml", CAIT),
+    "CaiT": (CAIT, {}),
     "ConvNeXt": ("ablation_convnext.yaml", {"model.depths": [1, 1, 3, 1]}),
     "DiT": ("ablation_dit.yaml", {"model.depth": 4, "proxy": 6}),
 }

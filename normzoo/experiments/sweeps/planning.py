@@ -12,17 +12,15 @@ from ...config.layers import parse_overrides
 from ...config.loading import Origins, load_config
 from ...config.plugins import find_plugins, pack_plugins
 from ...config.schema import ALTERNATIVES, WARMUP_KEYS, Config, DataConfig
-from ...config.values import guess_type, is_null
+from ...config.values import is_null
 from ...data.dataset import Data
 from ...errors import UserError
-from ...models.options import OPTION_NAMES
 from ...runs.fingerprints import fingerprints
 from ...runs.folder import RunFolder, differences
-from ...runs.results import spell
 from ...runs.trials import TrialRecord, changes_result, find_runs, identity, label, settings, with_trial_defaults
 from ...terminal import with_progress
 from ...training import hardware
-from ...training.resolve import Built, Plan, is_refusal, resolve
+from ...training.resolve import Built, Plan, check_proxies_differ, is_refusal, resolve
 from ...training.run import train
 from .packing import trials_at_a_time
 from .sweep_file import Cell, SweepFile
@@ -79,7 +77,7 @@ class SweepPlan:
         self.trials = self._plan_trials(cells)
         if not self.trials:
             raise UserError(f"The zoo refuses every trial of {sweep.path}. The first: {self.refused[0][1].refused}")
-        self._check_presets_differ()
+        check_proxies_differ({trial.label: trial.plan for trial in self.trials})
         self._check_base_is_unchanged()
         self.settle_schedules(lambda trial: trial.plan.expected_train_images())
 
@@ -95,17 +93,6 @@ class SweepPlan:
     def _keys_set_by(self, arguments: Sequence[str]) -> list[str]:
         config, overrides = _split_config(arguments)
         return [*parse_overrides(overrides, str(self.sweep.path)), *["config"] * (config is not None)]
-
-    def _check_presets_differ(self) -> None:
-        """Raises if an override, which wins over a preset, leaves two arms that differ in name only."""
-        options = [key for key in self._keys_set_by(self._fixed) if key.removeprefix("model.") in OPTION_NAMES]
-        seen: dict[str, Trial] = {}
-        for trial in self.trials if options else ():
-            twin = seen.setdefault(identity(trial.record.config | {"preset": None}, with_root=True), trial)
-            if twin is not trial:
-                raise UserError(
-                    f"With the command's {', '.join(options)}, the trials {twin.label} and {trial.label} are the same."
-                )
 
     def _load(self, cell: Cell) -> tuple[Config, Origins]:
         name, overrides = _split_config([*self._fixed, *(f"--{key}={text}" for key, text in cell.items())])
@@ -217,25 +204,13 @@ class SweepPlan:
         self.settle_schedules(lambda trial: sizes[trial.folder.path])
 
     def notes(self) -> list[str]:
-        """Returns how the trials differ from their base config in ways that the command does not show."""
-        return [*self._proxy_notes(), *self._preset_notes()]
-
-    def _preset_notes(self) -> list[str]:
-        removed = [_removed_by_preset(trial) for trial in self.trials]
-        by_reach: dict[str, list[str]] = {}
-        for setting in dict.fromkeys(setting for own in removed for setting in own):
-            reach = "every trial" if all(setting in own for own in removed) else "some trials but not others"
-            by_reach.setdefault(reach, []).append(setting)
-        return [
-            f"A preset removes the config's {', '.join(lost)} from {reach}. To keep an option, add it to the command."
-            for reach, lost in by_reach.items()
-        ]
-
-    def _proxy_notes(self) -> list[str]:
+        """Returns what the command does not show of the trials' models."""
         firsts: dict[float, Plan] = {}
         for trial in self.trials:
             firsts.setdefault(trial.plan.config.proxy, trial.plan)
-        return [f"With proxy={factor:g}, a trial is {plan.proxy}." for factor, plan in firsts.items() if plan.proxy]
+        notes = [f"With proxy={factor:g}, a trial is {plan.proxy}." for factor, plan in firsts.items() if plan.proxy]
+        too_narrow = {trial.plan.built.bottleneck: trial.label for trial in reversed(self.trials)}
+        return notes + [f"In trials such as {name}, {why}." for why, name in too_narrow.items() if why]
 
     def packed_plugins(self) -> bytes:
         """Returns, for the workers, the plug-ins that the trials use and no `imports` would register there."""
@@ -258,7 +233,7 @@ class SweepPlan:
 
 def _spelt_out(plan: Plan, record: TrialRecord) -> dict[str, Any]:
     """Returns the flat config with what its defaults came to, so that two spellings of one trial are equal."""
-    config = record.config | plan.built.settled
+    config = record.config | plan.built.settled | {"preset": None}
     if images := plan.expected_train_images():
         try:
             schedule = plan.schedule(images)
@@ -267,13 +242,6 @@ def _spelt_out(plan: Plan, record: TrialRecord) -> dict[str, Any]:
         config |= dict.fromkeys(["train.epochs", *WARMUP_KEYS])
         config |= {"train.steps": schedule.steps, "optim.warmup_steps": schedule.warmup_steps}
     return {key: float(value) if type(value) is int and abs(value) < 2**53 else value for key, value in config.items()}
-
-
-def _removed_by_preset(trial: Trial) -> list[str]:
-    """Leaves out the options that were at the model's default anyway."""
-    config = trial.record.config | trial.plan.built.settled
-    removed = trial.plan.origins.removed_by_preset
-    return [f"{key}={text}" for key, text in removed.items() if spell(config.get(key)) != spell(guess_type(text))]
 
 
 def _in_trial(cell: Cell, error: UserError) -> UserError:

@@ -45,11 +45,13 @@ class Job(Protocol):
 
 
 class Worker:
-    def __init__(self, gpu: str | None, plugins: bytes) -> None:
+    """Runs jobs of one `code` only: what an import does to a process cannot all be undone."""
+
+    def __init__(self, gpu: str | None, plugins: bytes, code: str | None) -> None:
         # Never a fork of this process: CUDA and OpenMP do not survive one. A fork server imports once for all.
         context: Any = multiprocessing.get_context("forkserver" if gpu is None and sys.platform == "linux" else "spawn")
         multiprocessing.set_forkserver_preload([f"{__package__}.planning", "wandb"])
-        self.gpu = gpu
+        self.gpu, self.code = gpu, code
         self.job: Any = None
         self.connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, gpu, dict(os.environ), plugins))
@@ -57,9 +59,8 @@ class Worker:
             self._process.start()
         theirs.close()
 
-    @property
-    def is_alive(self) -> bool:
-        return self._process.is_alive()
+    def can_run(self, code: str | None) -> bool:
+        return self._process.is_alive() and code == self.code
 
     def start(self, job: Job) -> None:
         self.job = job
@@ -68,7 +69,7 @@ class Worker:
 
     def ending(self) -> Ending | None:
         """Returns how its job ended, once it has."""
-        is_alive = self.is_alive
+        is_alive = self._process.is_alive()
         with contextlib.suppress(EOFError, OSError):
             if self.connection.poll():
                 return self.connection.recv()
@@ -109,12 +110,17 @@ def run_jobs(
     try:
         while True:
             taken: dict[int, Job] = {}
-            for slot in (slot for slot in range(count) if slot not in running):
-                if stop.is_set() or (job := next(waiting, None)) is None:
-                    break
+            free = [slot for slot in range(count) if slot not in running]
+            while free and not stop.is_set() and (job := next(waiting, None)) is not None:
+                code = job.plan.code.fingerprint
+                fitting = [slot for slot in free if slot in workers and workers[slot].can_run(code)]
+                free.remove(slot := (fitting or [slot for slot in free if slot not in workers] or free)[0])
                 taken[slot] = job
-                if slot not in workers or not workers[slot].is_alive:
-                    workers[slot] = Worker(gpus[slot % len(gpus)], plugins)
+                if not fitting:
+                    if slot in workers:
+                        workers[slot].close()
+                        workers[slot].join()
+                    workers[slot] = Worker(gpus[slot % len(gpus)], plugins, code)
             for slot, job in taken.items():  # now, so that new workers import side by side
                 running[slot] = next(indices)
                 workers[slot].start(job)
@@ -187,7 +193,7 @@ def _serve(connection: Connection, gpu: str | None, environment: dict[str, str],
 def _run(job: Job, plugins: bytes, load: Any) -> Ending:
     try:
         job.plan.code.load()
-        _unpack_once(plugins)
+        _unpack_once(plugins, frozenset(job.plan.code.plugins))
         return job.run(load)
     except FolderInUseError as error:
         return Ending("busy", str(error))

@@ -1,0 +1,64 @@
+"""What the files of earlier releases need, to be read as today's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from timm.optim import param_groups_layer_decay, param_groups_weight_decay
+from torch import nn
+
+from ..config.schema import OptimConfig
+from ..config.user_code import registered
+
+_NOT_FOR_MUON = (
+    *("head.*", "fc.*", "classifier.*", "patch_embed.*", "stem.*"),
+    *("*.dw.weight", "*.proj_l.weight", "*.proj_w.weight"),
+)
+
+
+def summary(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Until 0.2.0 only a proxy could be too narrow."""
+    proxy = dict(content.get("proxy") or {})
+    why = proxy.pop("bottleneck", None)
+    return {"bottleneck": why and f"the model is too narrow: {why}", **content, "proxy": proxy or None}
+
+
+def trial(content: Mapping[str, Any]) -> dict[str, Any]:
+    """0.1.0 knew an image file by its size alone."""
+    stored = content.get("fingerprints")
+    if stored and "image_sizes" not in stored:
+        stored = {"image_sizes" if name == "images" else name: value for name, value in stored.items()}
+    return {**content, "fingerprints": stored}
+
+
+def checkpoint(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Until 0.2.0 it named its generator of noise."""
+    return {key: value for key, value in content.items() if key != "noise_source"}
+
+
+def optimizer_groups(model: nn.Module, config: OptimConfig) -> list[list[str]]:
+    """Returns the parameters' names in the groups of 0.1.0, whose checkpoints do not list them."""
+    is_muon = "muon" in config.name
+    options: dict[str, Any] = {
+        "weight_decay": config.weight_decay,
+        "no_weight_decay_list": getattr(model, "no_weight_decay", set)(),
+        "fallback_list": _NOT_FOR_MUON if is_muon else (),
+        "fallback_no_weight_decay": is_muon,
+    }
+    if config.layer_decay is None:
+        groups = param_groups_weight_decay(model, **options)
+    else:
+        groups = param_groups_layer_decay(model, layer_decay=config.layer_decay, **options)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    return [[names[parameter] for parameter in group["params"]] for group in groups]
+
+
+def may_be_bare_export(folder: Path, name: str | None) -> bool:
+    """Until 0.2.0 a user's entry point was exported, unchecked, as the model that it wraps."""
+    return ("model", name) in registered() and f'"{name}"'.encode() not in (folder / "config.json").read_bytes()
+
+
+def has_superseded_fixup(config: Mapping[str, Any], data_record: Mapping[str, Any]) -> bool:
+    """Returns whether 0.1.0, which recorded no version, initialised attention by its own Fixup rule."""
+    has_attention = "convnext" not in config.get("model.name", "")
+    return config.get("model.init") == "fixup" and has_attention and bool(data_record) and "version" not in data_record
