@@ -60,7 +60,8 @@ def _reloading_fault(model: nn.Module, folder: Path, inputs: InputFormat) -> str
         for each in (model, reloaded):
             torch.manual_seed(0)
             outputs.append(each(torch.randn(2, inputs.channels, inputs.size, inputs.size).to(device)))
-    if outputs[0].shape != outputs[1].shape or not torch.allclose(*outputs, rtol=1e-4, atol=1e-6, equal_nan=True):
+    expected, got = outputs
+    if got.shape != expected.shape or not torch.allclose(got, expected, rtol=1e-4, atol=1e-6, equal_nan=True):
         return f"timm rebuilds it as a {type(reloaded).__name__} that gives other outputs"
     return None
 
