@@ -175,19 +175,18 @@ class ZooModel(nn.Module):
                 "Pass the part of the checkpoint that holds the weights."
             )
         if self.brings_backbone(weights) or (self.transfer and stamp.STAMP_KEY in weights):
-            weights = self._reconcile(weights, own)
+            weights = self._reconcile(weights)
         for key in keys:
             del state_dict[key]
         state_dict.update({prefix + key: value for key, value in weights.items()})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _reconcile(self, weights: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _reconcile(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Returns the tensors to load, with this model's stamp. Raises if they are of another design."""
         if stamp.STAMP_KEY in weights:
             saved_stamp = stamp.decode(weights.pop(stamp.STAMP_KEY))
         else:
-            saved_stamp = stamp.twin_stamp(self.design, self.family.defaults.get("placement", "pre"))
-        own_stamp = own.pop(stamp.STAMP_KEY)
-        weights = stamp.reconcile(weights, saved_stamp, own, self.stamp(), self.head_prefixes(weights), self.transfer)
+            saved_stamp = stamp.twin_stamp(self.design, self.family.defaults.get("placement", "pre"), weights)
+        weights = stamp.reconcile(weights, saved_stamp, self, self.head_prefixes(weights), self.transfer)
         self.transfer = False
-        return weights | {stamp.STAMP_KEY: own_stamp}
+        return weights | {stamp.STAMP_KEY: self.get_extra_state()}

@@ -110,11 +110,20 @@ class ConvNeXt(ZooModel):
     )
     first_conv = "stem.conv"
     twin_keys = (
+        # First the authors' names become timm's.
+        (r"^downsample_layers\.0\.", "stem."),
+        (r"^downsample_layers\.(\d+)\.", r"stages.\1.downsample."),
+        (r"^(stages\.\d+)\.(?=\d)", r"\1.blocks."),
+        (r"\.pwconv", ".mlp.fc"),
+        (r"\.grn\.gamma$", ".mlp.grn.weight"),
+        (r"\.grn\.beta$", ".mlp.grn.bias"),
+        (r"^norm\.", "head.norm."),
+        (r"^head\.(?=weight|bias)", "head.fc."),
         (r"^stem\.0\.", "stem.conv."),
         (r"^stem\.1\.", "stem.norm."),
         (r"\.downsample\.0\.", ".downsample.norm."),
         (r"\.downsample\.1\.", ".downsample.conv."),
-        (r"\.conv_dw\.", ".conv.dw."),
+        (r"\.(conv_dw|dwconv)\.", ".conv.dw."),
         (r"(\.blocks\.\d+)\.norm\.", r"\1.conv.inner."),
         (r"\.mlp\.", ".conv."),
         (r"\.gamma$", ".conv.gate.weight"),
@@ -210,10 +219,10 @@ class ConvNeXt(ZooModel):
         return ("head.fc.",)
 
     def rename_twin_keys(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        # The smaller twins store their MLPs as 1 × 1 convolutions.
+        # The smaller twins store their MLPs as 1 × 1 convolutions, and the authors GRN's vectors as maps.
         linear_weights = (".fc1.weight", ".fc2.weight", ".fc.weight")
         return {
-            key: tensor.flatten(1) if key.endswith(linear_weights) else tensor
+            key: tensor.flatten(1) if key.endswith(linear_weights) else tensor.flatten() if ".grn." in key else tensor
             for key, tensor in super().rename_twin_keys(weights).items()
         }
 

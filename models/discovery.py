@@ -37,11 +37,12 @@ class FoundNorm:
     dim: int | None  # None where its width and layout cannot be told
     channels_first: bool = False
 
-    def affine_parameters(self) -> dict[str, Tensor]:
-        """Returns those of γ and β that it has, as `weight` and `bias`."""
-        names = ("alpha", "beta") if isinstance(self.module, mlp_mixer.Affine) else ("weight", "bias")
-        found = zip(("weight", "bias"), (getattr(self.module, name, None) for name in names), strict=True)
-        return {name: value for name, value in found if isinstance(value, Tensor)}
+    def tensors(self) -> dict[str, Tensor]:
+        """Returns its parameters and buffers, without those of an activation that timm has fused with it."""
+        if isinstance(self.module, mlp_mixer.Affine):
+            return {"weight": self.module.alpha, "bias": self.module.beta}
+        state = self.module.state_dict(keep_vars=True).items()
+        return {key: value for key, value in state if isinstance(value, Tensor) and not key.startswith("act.")}
 
 
 def find_norms(model: nn.Module, prefix: str = "") -> Iterator[FoundNorm]:

@@ -1,13 +1,15 @@
 """The Diffusion Transformer (Peebles and Xie, 2023), with the paper's four kinds of conditioning."""
 
+import argparse
 import dataclasses
 import logging
+import zipfile
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from timm.layers import calculate_drop_path_rates, resample_patch_embed
-from timm.models import PretrainedCfg
+from timm.models import PretrainedCfg, clean_state_dict
 from torch import Tensor, nn
 
 from ..errors import OptionError
@@ -21,6 +23,7 @@ from .layers.mlp import Mlp
 from .layers.residual import Block, BlockPlan, Branch
 from .layers.stream_ends import StreamEnds
 from .transformer import Conditioning, Size, Transformer, with_prefix
+from .vit import NORM_KEYS
 
 _logger = logging.getLogger("normzoo")
 _LABEL_TABLE = "y_embedder.embedding_table.weight"
@@ -31,6 +34,8 @@ class DiT(Transformer):
 
     family = Family("DiT", ATTENTION_DEFAULTS | {"conditioning": "adaln-zero", "zero_init": True}, task="diffusion")
     twin_keys = (
+        *NORM_KEYS,
+        (r"^final_layer\.norm_final\.", "norm."),
         (r"^x_embedder\.", "patch_embed."),
         (r"^final_layer\.adaLN_modulation\.1\.", "final_modulation.linear."),
         (r"^final_layer\.linear\.", "head."),
@@ -145,19 +150,27 @@ class DiT(Transformer):
         return ()
 
     def adapt_pretrained(self, weights: dict[str, Any]) -> dict[str, Tensor]:
-        weights = super().adapt_pretrained(weights.get("ema", weights))
+        weights = super().adapt_pretrained(_averaged(weights, getattr(self, "pretrained_cfg", {})))
         own = self.state_dict()
         weights["pos_embed"] = own["pos_embed"]
-        kernel = weights.get("patch_embed.proj.weight")
-        if kernel is not None and kernel.shape[-2:] != self.patch_embed.patch_size:
+        own_kernel = own["patch_embed.proj.weight"]
+        kernel = weights.get("patch_embed.proj.weight", own_kernel)
+        if kernel.shape[-2:] != own_kernel.shape[-2:]:
             weights["patch_embed.proj.weight"] = resample_patch_embed(kernel, self.patch_embed.patch_size)
-        for key in (_LABEL_TABLE, "head.weight", "head.bias"):
-            saved = weights.get(key)
-            if saved is not None and saved.shape[1:] == own[key].shape[1:] and len(saved) != len(own[key]):
-                _logger.warning("%s has another size in the pretrained weights, and starts afresh.", key)
-                weights[key] = own[key].clone()
-                if key == _LABEL_TABLE:
-                    weights[key][-1] = saved[-1]
+        if len(kernel) != len(own_kernel):
+            return weights  # of another width, which the load refuses
+        table = weights.get(_LABEL_TABLE, own[_LABEL_TABLE])
+        if len(table) != len(own[_LABEL_TABLE]):
+            _logger.warning("The pretrained weights have other classes, so %s starts afresh.", _LABEL_TABLE)
+            weights[_LABEL_TABLE] = torch.cat([own[_LABEL_TABLE][:-1].to(table.device), table[-1:]])
+        for key in sorted(weights.keys() & {"head.weight", "head.bias"}):
+            saved, weights[key] = weights[key], own[key].clone()
+            if kernel.shape != own_kernel.shape:
+                _logger.warning("The pretrained weights have other patches, so %s starts afresh.", key)
+                continue
+            # Each pixel's rows are its prediction, then as many for the variance, which either side may lack.
+            ours, theirs = (rows.unflatten(0, (kernel[0, 0].numel(), -1)) for rows in (weights[key], saved))
+            ours[:, : theirs.shape[1]] = theirs[:, : ours.shape[1]]
         return weights
 
     def embed(  # type: ignore[override]
@@ -196,6 +209,16 @@ class DiT(Transformer):
     ) -> Tensor:
         """Returns the output map. `t` defaults to 0, `y` to no class, and `drop_labels` to the random dropout."""
         return self.forward_head(self.forward_features(x, t, y, drop_labels))
+
+
+def _averaged(weights: dict[str, Any], cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a checkpoint's `ema`, as DiT's authors do. It opens a file again, since timm hands on only `model`."""
+    file = str(cfg.get("file"))
+    if not cfg.get("state_dict") and not file.endswith(".safetensors") and zipfile.is_zipfile(file):
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        return clean_state_dict(checkpoint.get("ema") or weights)
+    return weights.get("ema", weights)
 
 
 def _cfg(channels: int, num_classes: int) -> PretrainedCfg:

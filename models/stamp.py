@@ -2,17 +2,32 @@
 
 import json
 import logging
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .base_size import BASE_OPTIONS
+from .carrying import find_sources, shape_of
 from .design import LATER_OPTIONS, NORM_OPTIONS, Design
 
 STAMP_KEY = "_extra_state"
 _ABSENT_UNLESS_SET = ("norm_args", "stem_type", *BASE_OPTIONS, *LATER_OPTIONS)
+# Where unstamped weights hold each option's norms, and which norm the names of the tensors there show.
+_NORM_SITES = {
+    "norm": r".*\.(before|inner)",
+    "qk_norm": r".*\.[qk]_norm",
+    "embed_norm": r"stem\.norm",
+    "final_norm": r"(fc_|head\.)?norm",
+    "downsample_norm": r".*\.downsample\.norm",
+}
+_NORM_BY_TENSORS = {
+    frozenset([*own, *affine]): kind
+    for kind, own in {"layernorm": (), "dyt": ("alpha",), "derf": ("alpha", "shift")}.items()
+    for affine in ((), ("weight", "bias"))
+}
 _logger = logging.getLogger("normzoo")
 
 
@@ -33,13 +48,18 @@ def decode(stamp: Tensor) -> dict[str, Any]:
         raise WeightsMismatchError(f"The weights' stamp ({STAMP_KEY}) is damaged: {error}") from None
 
 
-def twin_stamp(design: Design, placement: str) -> dict[str, Any]:
+def twin_stamp(design: Design, placement: str, keys: Collection[str]) -> dict[str, Any]:
     """Returns what unstamped weights are taken to be. What their keys show, such as a gate, is left to the keys."""
-    stamp = {name: "layernorm" for name in NORM_OPTIONS if getattr(design, name) != "none"}
-    stamp |= {"norm": "layernorm", "placement": placement}
+
+    def norm(option: str) -> str:
+        site = _NORM_SITES.get(option)
+        tensors = {found["tensor"] for key in keys if site and (found := re.fullmatch(rf"{site}\.(?P<tensor>.+)", key))}
+        return _NORM_BY_TENSORS.get(frozenset(tensors), f"a norm with {', '.join(sorted(tensors))}")
+
+    stamp = {name: norm(name) for name in NORM_OPTIONS if name == "norm" or getattr(design, name) != "none"}
     if design.conditioning != "none":
-        stamp |= {"conditioning": "adaln-zero", "final_norm": "layernorm"}
-    return stamp | {"fixnorm": False}
+        stamp |= {"conditioning": "adaln-zero", "final_norm": norm("final_norm")}
+    return stamp | {"placement": placement, "fixnorm": False}
 
 
 def compare(saved_stamp: Mapping[str, Any], own_stamp: Mapping[str, Any]) -> list[str]:
@@ -55,61 +75,60 @@ def _shown(name: str, value: Any) -> str:
     return repr(LATER_OPTIONS.get(name) if value is None else value)
 
 
-def refuse(differences: Collection[str]) -> None:
+def refuse(differences: Collection[str], can_transfer: bool = True) -> None:
     """Raises if there are any."""
     if differences:
+        advice = ", or with transfer=True to load the tensors that fit" * can_transfer
         raise WeightsMismatchError(
             f"These weights do not belong in this model: {'; '.join(differences)}. Build the model with the "
-            "options that the weights were trained with, or with transfer=True to load the tensors that fit."
+            f"options that the weights were trained with{advice}."
         )
 
 
 def reconcile(
     weights: Mapping[str, Tensor],
     saved_stamp: Mapping[str, Any],
-    own: Mapping[str, Tensor],
-    own_stamp: Mapping[str, Any],
+    model: nn.Module,
     head_prefixes: tuple[str, ...],
     transfer: bool,
 ) -> dict[str, Tensor]:
     """Returns the tensors to load in place of `weights`. Keys of the head are left to the caller's `strict`."""
+    own = model.state_dict()
+    own_stamp = decode(own.pop(STAMP_KEY))
     differences = compare(saved_stamp, own_stamp)
-    fitting = {key for key in weights if key in own and _shape(weights[key]) == _shape(own[key])}
+    saved_norms = {*map(saved_stamp.get, NORM_OPTIONS), *saved_stamp.get("slot_norms", ())}
+    sources = find_sources(weights, saved_norms, model)
     if saved_stamp.get("residual") != own_stamp.get("residual"):  # two schemes may mean different things by one name
-        fitting = {key for key in fitting if not {"connection", "stream_ends"} & set(key.split("."))}
-    unused = [key for key in weights if key not in fitting]
-    unfilled = [key for key in own if key not in fitting]
+        sources = {key: source for key, source in sources.items() if not re.search(r"connection\.|_ends\.", key)}
+    can_transfer = any("blocks." in key and getattr(own[key], "ndim", 2) > 1 for key in sources)
     if transfer and saved_stamp.get("sigma_reparam") != own_stamp.get("sigma_reparam"):
         raise WeightsMismatchError(
             "Weights cannot be transferred to or from sigma_reparam, under which a matrix has no size of its own."
         )
-    if transfer:
+    if transfer and can_transfer:
+        used = set(sources.values())
         _logger.warning(
             "Transferred %d of the model's %d tensors (%s).\n  Not carried over: %s\n  Left as initialised: %s",
-            len(fitting),
+            len(sources),
             len(own),
             "; ".join(differences) or "no stamped option differs",
-            summarize(unused),
-            summarize(unfilled),
+            summarize(key for key in weights if key not in used),
+            summarize(key for key in own if key not in sources),
         )
-        return {key: weights[key] if key in fitting else value for key, value in own.items()}
+        carried = {key: weights[source] for key, source in sources.items()}
+        return own | {key: x.reshape(own[key].shape) if isinstance(x, Tensor) else x for key, x in carried.items()}
 
-    if not differences:
+    if not differences or not can_transfer:
         key_problems = {
-            "they lack": [key for key in unfilled if key not in weights],
-            "the model has no place for": [key for key in unused if key not in own],
-            "the shapes differ for": [key for key in unused if key in own],
+            "they lack": [key for key in own if key not in weights],
+            "the model has no place for": [key for key in weights if key not in own],
+            "the shapes differ for": [key for key in own if shape_of(weights.get(key, own[key])) != shape_of(own[key])],
         }
         for problem, keys in key_problems.items():
             if backbone := [key for key in keys if not key.startswith(head_prefixes)]:
                 differences.append(f"{problem} {summarize(backbone, limit=6)}")
-    refuse(differences)
+    refuse([*differences, *["no matrix of a block fits, so there is nothing to transfer"] * transfer], can_transfer)
     return dict(weights)
-
-
-def _shape(entry: Any) -> Any:
-    """Returns a tensor's shape. A quantised layer's state also holds a dtype, and a tuple of its weight and bias."""
-    return tuple(map(_shape, entry)) if isinstance(entry, tuple) else getattr(entry, "shape", None)
 
 
 def summarize(keys: Iterable[str], limit: int | None = None) -> str:

@@ -17,11 +17,13 @@ from ..errors import RefusedCombinationError
 from ..internals import saved_model_args, update_model_args
 from . import feature_shift
 from .base import ZooModel
+from .carrying import find_sources
 from .design import NORM_OPTIONS, Design
 from .discovery import FoundNorm, find_norms
-from .layers.norms import DEFAULT_GROUPS, NORMS, Norm, create_norm, kind_of, takes_argument, takes_eps
+from .layers.norms import DEFAULT_GROUPS, NORMS, create_norm, kind_of, takes_argument, takes_eps
 from .options import parse_option
 from .refusals import check_design
+from .stamp import summarize
 
 Model = TypeVar("Model", bound=nn.Module)
 SWAPPED_ARCHITECTURE = "normzoo_swapped"
@@ -61,7 +63,7 @@ def swap_norms(
 ) -> Model:
     """Replaces the norms of a model in place, and returns it. If it cannot, it raises and changes nothing.
 
-    γ and β carry over where both norms have them. If they have been trained, it logs how far the features moved.
+    The norms' tensors carry over as with `transfer`. If they have been trained, it logs how far the features moved.
 
     Args:
         model: A zoo model, a stock timm model, or any other module.
@@ -95,13 +97,17 @@ def swap_norms(
         if kinds := {old.kind for old in found if _is_within(old.site, name)}:
             designs[name] = _swapped_design(zoo.design, kinds, kept, swap)
     replacements: dict[nn.Module, nn.Module] = {}
+    dropped: list[str] = []
     for old in found:
         design = next((design for name, design in designs.items() if _is_within(old.site, name)), None)
         try:
-            new = _replacement(old, swap, design)
+            new = _replacement(old, swap, design).to(**get_device_dtype(model))
         except ValueError as error:
             raise type(error)(f"At {old.site}: {error}") from None
-        replacements[old.module] = new.to(**get_device_dtype(model)).train(old.module.training)
+        dropped += _carry_over(old, new, swap["norm_args"])
+        if old.channels_first or (hasattr(old.module, "act") and not kind_of(old.module)):
+            new = SwappedNorm(new, old.module, old.channels_first)
+        replacements[old.module] = new.train(old.module.training)
 
     is_trained = any(map(_is_trained, found))
     batch = (feature_shift.stand_in_images(model) if images is None else images) if is_trained else None
@@ -121,7 +127,9 @@ def swap_norms(
         if batch is not None and before is not None:
             shift = feature_shift.describe_shift(before, feature_shift.features(model, batch))
             shift += f", on {len(batch)} images{' of noise' * (images is None)}"
-        _logger.warning("Swapping %d trained norms for %s %s.", len(found), norm, shift)
+        _logger.warning(
+            "Swapping %d trained norms for %s %s.\n  Not carried over: %s", len(found), norm, shift, summarize(dropped)
+        )
     return model
 
 
@@ -171,9 +179,7 @@ def _select(norms: list[FoundNorm], selectors: Sequence[str]) -> list[FoundNorm]
 
 
 def _is_trained(norm: FoundNorm) -> bool:
-    return any(
-        not values.is_meta and bool(values.min() != values.max()) for values in norm.affine_parameters().values()
-    )
+    return any(not values.is_meta and bool(values.min() != values.max()) for values in norm.tensors().values())
 
 
 def _leave_fused_paths(model: nn.Module) -> None:
@@ -223,19 +229,23 @@ def _adopt_design(model: ZooModel, design: Design) -> None:
 def _replacement(old: FoundNorm, swap: Mapping[str, Any], design: Design | None) -> nn.Module:
     module, norm, eps = old.module, swap["norm"], swap["eps"]
     if design is not None and kind_of(module):
-        new = design.make_norm(norm, **vars(module)["normzoo_site"])
-    else:
-        kept_eps = getattr(module, "eps", None) if takes_eps(norm) else None
-        new = create_norm(
-            norm, old.dim or 0, kept_eps if eps is None else eps, groups=swap["groups"], norm_args=swap["norm_args"]
-        )
-    if isinstance(new, Norm):
-        for name, source in old.affine_parameters().items():
-            if (target := getattr(new, name)) is not None and source.numel() == target.numel():
-                setattr(new, name, nn.Parameter(source.detach().flatten().clone(), source.requires_grad))
-    if old.channels_first or (hasattr(module, "act") and not kind_of(module)):
-        return SwappedNorm(new, module, old.channels_first)
-    return new
+        return design.make_norm(norm, **vars(module)["normzoo_site"])
+    if eps is None and takes_eps(norm):
+        eps = getattr(module, "eps", None)
+    return create_norm(norm, old.dim or 0, eps, groups=swap["groups"], norm_args=swap["norm_args"])
+
+
+@torch.no_grad()
+def _carry_over(old: FoundNorm, new: nn.Module, norm_args: Mapping[str, Any]) -> list[str]:
+    """Fills the new norm, except where `norm_args` gives an initial value. Returns the old keys that are left."""
+    holder = nn.ModuleDict({"norm": new})
+    own, saved = holder.state_dict(keep_vars=True), {f"norm.{key}": value for key, value in old.tensors().items()}
+    for key, source in find_sources(saved, {old.kind}, holder).items():
+        if f"{key.rpartition('.')[2]}_init" not in norm_args:
+            value = saved.pop(source)
+            own[key].copy_(value.reshape(own[key].shape))
+            own[key].requires_grad_(own[key].requires_grad and value.requires_grad)
+    return [old.site + key.removeprefix("norm") for key in saved]
 
 
 def _mark_weights(model: nn.Module, norm: str, some_sites: list[str] | None) -> None:

@@ -1,3 +1,5 @@
+import argparse
+
 import pytest
 import timm
 import torch
@@ -83,6 +85,31 @@ def test_official_checkpoint_with_new_classes_and_size(peer):
     assert torch.equal(table[-1], weights["y_embedder.embedding_table.weight"][-1])
     assert torch.equal(model.head.weight, weights["final_layer.linear.weight"])
     assert model(torch.randn(1, 3, 16, 16)).shape == (1, 6, 16, 16)
+
+
+def pretrained(checkpoint, **arguments):
+    torch.save(checkpoint, "saved.pt")
+    return tiny("dit", pretrained=True, pretrained_cfg_overlay={"file": "saved.pt"}, **arguments).eval()
+
+
+def test_a_training_checkpoint_gives_its_moving_average(peer):
+    ema = official_layout(peer)
+    live = {key: value + 1 for key, value in ema.items()}
+    model = pretrained({"model": live, "ema": ema, "opt": {}, "args": argparse.Namespace(epochs=1)})
+    assert_close(model(images(), T, Y), peer(images(), T, Y).sample, atol=1e-4, rtol=1e-4)
+
+
+def test_the_prediction_is_kept_when_the_variance_channels_go_or_come(peer):
+    prediction = peer(images(), T, Y).sample[:, :3]  # what SiT returns of its doubled channels
+    without = pretrained(official_layout(peer), learn_sigma=False)
+    assert_close(without(images(), T, Y), prediction, atol=1e-4, rtol=1e-4)
+    expected = torch.cat([prediction, torch.zeros_like(prediction)], dim=1)
+    assert_close(pretrained(without.state_dict())(images(), T, Y), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_head_for_other_patches_starts_afresh_though_its_size_fits():
+    source = randomize(tiny("dit", patch_size=(2, 4)))
+    assert not pretrained(source.state_dict(), learn_sigma=False).head.weight.any()
 
 
 @pytest.mark.parametrize(

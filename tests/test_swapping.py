@@ -8,7 +8,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from helpers import load_exported, randomize, read_summary, tiny, train_arguments
+from helpers import images, load_exported, randomize, read_summary, tiny, train_arguments
 from test_resume import assert_identical, terminated_at
 from timm.models._hub import save_for_hf
 from torch import nn
@@ -104,3 +104,65 @@ def test_torchs_encoder_uses_the_new_norm_in_evaluation_too():
     x, padding = torch.randn(2, 5, 8), torch.arange(5).expand(2, 5) > 3
     for mask in (None, padding):
         assert_close(encoder.eval()(x, src_key_padding_mask=mask), encoder.train()(x, src_key_padding_mask=mask))
+
+
+class Greek(nn.Module):
+    def __init__(self, dim, eps=1e-6):
+        super().__init__()
+        self.gamma, self.beta = nn.Parameter(torch.ones(1, dim)), nn.Parameter(torch.zeros(1, dim))
+
+    def forward(self, x):
+        return F.layer_norm(x, x.shape[-1:], eps=1e-6) * self.gamma + self.beta
+
+
+class ZeroCentered(nn.LayerNorm):
+    def reset_parameters(self):
+        nn.init.zeros_(self.weight), nn.init.zeros_(self.bias)
+
+    def forward(self, x):
+        return F.layer_norm(x, x.shape[-1:], 1 + self.weight, self.bias)
+
+
+def by_swap(source, norm):
+    return normzoo.swap_norms(copy.deepcopy(source), norm)
+
+
+def by_transfer(source, norm, **options):
+    model = tiny("vit", norm=norm, transfer=True, **options)
+    model.load_state_dict(source.state_dict())
+    return model
+
+
+@pytest.mark.parametrize(
+    "factory", [lambda dim: nn.LayerNorm(dim, 1e-6), Greek, lambda dim: nn.Sequential(nn.LayerNorm(dim, 1e-6))]
+)
+def test_a_plugin_that_is_layernorm_keeps_the_function_by_either_route(factory, own_registries):
+    normzoo.register_norm("mine")(factory)
+    zoo, stock, x = randomize(tiny("vit")), randomize(stock_vit()), torch.randn(2, 3, 32, 32)
+    for route in (by_swap, by_transfer):
+        assert_close(route(zoo, "mine")(images()), zoo(images()))
+    assert_close(by_swap(stock, "mine")(x), stock(x))
+    assert_close(by_swap(by_swap(zoo, "mine"), "layernorm")(images()), zoo(images()))
+
+
+@pytest.mark.parametrize("route", [by_swap, by_transfer])
+def test_a_plugins_weight_that_starts_at_zero_is_not_taken_for_a_gain(route, own_registries, caplog):
+    normzoo.register_norm("mine")(ZeroCentered)
+    source = randomize(tiny("vit"))
+    model = route(source, "mine")
+    assert not model.norm.weight.any() and torch.equal(model.norm.bias, source.norm.bias)
+    assert "blocks.*.attn_res.before.weight" in caplog.text.partition("Not carried over:")[2].splitlines()[0]
+    assert torch.equal(route(randomize(model), "mine").norm.weight, model.norm.weight)
+
+
+def test_a_swap_keeps_a_norms_other_tensors_unless_their_initial_value_is_given():
+    source = randomize(tiny("vit", norm="dyt"))
+    source.norm.bias.requires_grad_(False)
+    derf = by_swap(source, "derf")
+    assert derf.norm.alpha == source.norm.alpha != 0.5 and derf.norm.weight.requires_grad
+    assert not derf.norm.bias.requires_grad
+    assert normzoo.swap_norms(source, "dyt", norm_args={"alpha_init": 2}).norm.alpha == 2
+
+    model, x = randomize(timm.create_model("test_resnet"), 0.05), torch.randn(4, 3, 32, 32)
+    model(x)
+    assert_close(by_swap(model.eval(), "batchnorm")(x), model(x))

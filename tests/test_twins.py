@@ -152,6 +152,31 @@ def test_the_authors_names_for_deit3s_gates():
     assert_close(ours(x), twin(x))
 
 
+@pytest.mark.parametrize("name", ["convnext_tiny", "convnextv2_atto"])
+def test_the_authors_names_for_convnext(name):
+    spellings = {
+        r"^stem": "downsample_layers.0",
+        r"stages\.(\d)\.downsample": r"downsample_layers.\1",
+        r"\.blocks": "",
+        "conv_dw": "dwconv",
+        r"mlp\.fc": "pwconv",
+        r"mlp\.grn\.weight": "grn.gamma",
+        r"mlp\.grn\.bias": "grn.beta",
+        r"head\.norm": "norm",
+        r"head\.fc": "head",
+    }
+    weights = {}
+    for key, value in randomize(timm.create_model(name, **NARROW)).state_dict().items():
+        for pattern, spelling in spellings.items():
+            key = re.sub(pattern, spelling, key)
+        weights[key] = value.view(1, 1, 1, -1) if "grn" in key else value.squeeze() if "pwconv" in key else value
+    torch.save({"model": weights}, "authors.pth")
+    loading = {"pretrained": True, "pretrained_cfg_overlay": {"file": "authors.pth"}, **NARROW}
+    twin, ours = (timm.create_model(name + suffix, **loading) for suffix in ("", "_nz"))
+    x = torch.randn(2, 3, 32, 32)
+    assert_close(ours(x), twin(x), atol=1e-5, rtol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "vit_small_patch14_reg4_dinov2"])
 def test_set_input_size(name):
     twin, ours = pair(name, **SMALL)

@@ -1,6 +1,7 @@
 """Saving and loading: options survive, and weights never land in a model of another design."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -155,3 +156,40 @@ def test_one_schemes_weights_are_not_transferred_as_anothers():
     model.load_state_dict(source.state_dict())
     assert torch.equal(model.blocks[0].attn_res.connection.mix, before)
     assert torch.equal(model.blocks[0].attn.qkv.weight, source.blocks[0].attn.qkv.weight)
+
+
+@pytest.mark.parametrize("pick", [lambda key: f"backbone.{key}", lambda key: key.replace("blocks", "layers")])
+def test_a_transfer_that_fills_no_block_is_refused_and_not_advised(pick):
+    weights = {pick(key): value for key, value in tiny("vit").state_dict().items()}
+    for transfer in (False, True):
+        with pytest.raises(WeightsMismatchError, match="they lack") as refusal:
+            tiny("vit", transfer=transfer).load_state_dict(weights)
+        assert "transfer=True" not in str(refusal.value)
+
+
+class Pointwise(torch.nn.Module):
+    """DyT and Derf, with their authors' names."""
+
+    def __init__(self, dim, norm, **placement):
+        super().__init__()
+        self.alpha = torch.nn.Parameter(torch.ones(1))
+        self.shift = torch.nn.Parameter(torch.zeros(1)) if norm == "derf" else None
+        self.weight, self.bias = torch.nn.Parameter(torch.ones(dim)), torch.nn.Parameter(torch.zeros(dim))
+
+    def forward(self, x):
+        squashed = torch.tanh(self.alpha * x) if self.shift is None else torch.erf(self.alpha * x + self.shift)
+        return self.weight * squashed + self.bias
+
+
+@pytest.mark.parametrize(("norm", "other"), [("dyt", "layernorm"), ("derf", "dyt")])
+def test_unstamped_weights_have_the_norm_that_their_keys_show(norm, other):
+    sizes = {"img_size": 8, "patch_size": 4, "embed_dim": 16, "depth": 2, "num_heads": 2, "num_classes": 5}
+    twin = randomize(timm.create_model("vit_tiny_patch16_224", norm_layer=partial(Pointwise, norm=norm), **sizes))
+    model = tiny("vit", norm=norm)
+    model.load_state_dict(twin.state_dict())
+    assert_close(model(images()), twin(images()))
+    with pytest.raises(WeightsMismatchError, match=f"norm is '{norm}' in the weights and '{other}' in the model"):
+        tiny("vit", norm=other).load_state_dict(twin.state_dict())
+    gains_alone = timm.create_model("vit_tiny_patch16_224", norm_layer="rmsnorm", **sizes).state_dict()
+    with pytest.raises(WeightsMismatchError, match="norm is 'a norm with weight' in the weights"):
+        tiny("vit", norm="layernorm-nobias").load_state_dict(gains_alone)
