@@ -49,13 +49,15 @@ class Scaled(NamedTuple):
 
     def factors(self, rule: Rule) -> Factors:
         outputs, inputs = self.growth
+        eps = 1 / (outputs * self.depth)  # as each entry of the gradient
         if rule.update == "sgd":
             lr = self.sgd
         elif rule.update == "muon" and self.longer_side is not None:
             lr = math.sqrt(outputs / inputs / self.longer_side)  # timm multiplies by the root of the longer side
+            eps *= math.sqrt(outputs * inputs)  # Muon's is a floor on the norm of the whole matrix
         else:
             lr = 1 / inputs
-        return Factors(lr, 1 / (self.sgd if rule.decays_through_gradient else lr), 1 / (outputs * self.depth))
+        return Factors(lr, 1 / (self.sgd if rule.decays_through_gradient else lr), eps)
 
 
 def scaled_parameters(model: nn.Module) -> dict[nn.Parameter, Scaled]:

@@ -8,6 +8,7 @@ import timm
 import torch
 import torch.nn.functional as F
 from helpers import FAMILIES, images, randomize, tiny
+from timm.optim import muon
 from torch import nn
 from torch.testing import assert_close
 
@@ -126,6 +127,15 @@ def test_adams_epsilon_follows_the_gradient_and_its_l2_penalty_sgds_rule():
     assert [by_name(model, groups, "eps")[name] for name in names] == pytest.approx([8e-8, 4e-8, 1e-8])
     assert [by_name(model, groups, "weight_decay")[name] for name in names] == pytest.approx([0.2, 0.4, 0])
     assert not any("eps" in group for group in normzoo.param_groups(model, 0.01))
+
+
+def test_muons_epsilon_is_that_of_timms_own_rule_for_the_width():
+    model, base = sized("vit", 16, base_width=64), sized("vit", 64)
+    eps = by_name(model, normzoo.param_groups(model, 0.01, optimizer="muon", eps=1e-7), "eps")
+    for name in ("blocks.0.mlp.fc1.weight", "blocks.1.attn.proj.weight"):
+        ours, theirs = (muon.scale_eps_for_ns(1, each.get_parameter(name).shape) for each in (model, base))
+        assert eps[name] / 1e-7 == pytest.approx(ours / theirs)
+    assert eps["patch_embed.proj.weight"] / 1e-7 == pytest.approx(4)  # Adam's, in the fallback
 
 
 def test_groups_reach_a_wrapped_model_and_leave_frozen_parameters_out():

@@ -100,6 +100,29 @@ def test_independent_decay_follows_the_schedule_but_not_the_rate(name, lr):
     assert_close(weight.detach(), before * 0.99)
 
 
+@pytest.mark.parametrize(
+    ("options", "share"),
+    [
+        ({"name": "adamw", "independent_decay": True}, lambda factor: 0.2 / 2 * (factor > 0)),
+        *(
+            ({"name": name}, lambda factor: 0.2 * (0.01 * factor) / 4)  # decay × lr² / the parameter's own peak
+            for name in ("adamc", "sgdc", "lionc")
+        ),
+    ],
+)
+def test_factors_on_the_learning_rate_keep_the_meaning_of_the_decay(options, share):
+    model = randomize(tiny("vit"))
+    factors = {"stem_lr_factor": 0, "head_lr_factor": 32, "layer_decay": 0.5}
+    optimizer = create_optimizer(model, OptimConfig(lr=0.01, weight_decay=0.2, **factors, **options))
+    before = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    set_learning_rate(optimizer, 0.01 / 2)
+    optimizer.step()
+    for name, factor in {"patch_embed.proj.weight": 0, "blocks.0.mlp.fc1.weight": 0.25, "head.weight": 32}.items():
+        assert_close(model.get_parameter(name).detach(), before[name] * (1 - share(factor)), rtol=1e-6, atol=0)
+
+
 def test_muon_takes_hidden_matrices_only():
     model = tiny("vit", num_classes=32)
     optimizer = create_optimizer(model, OptimConfig(name="muon"))

@@ -75,21 +75,23 @@ def create_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
         arguments["fused"] = True
     split = split_by_factors(model, groups, config.name)
     optimizer = create_optimizer_v2([group for group, _ in split], config.name, lr=config.lr, **arguments)
+    if config.independent_decay and not (config.lr and _decays_apart_from_gradient(config)):
+        raise RefusedCombinationError(
+            f"independent_decay needs a learning rate above 0 and an optimiser that multiplies its weights by "
+            f"1 − lr × decay, as adamw, radamw, sgdw and muon do; {config.name} at {config.lr:g} does not",
+            "independent_decay",
+        )
     for group, (_, factors) in zip(optimizer.param_groups, split, strict=True):
+        scale = group.get("lr_scale", 1.0)  # of the stem, the head or a layer
+        if scale and config.independent_decay:
+            group["weight_decay"] /= config.lr * scale
+        elif scale and group.get("corrected_weight_decay"):
+            group["weight_decay"] /= scale  # timm's lr² / peak takes the run's peak, and not the group's
         if factors != Factors():
-            group["lr_scale"] = group.get("lr_scale", 1.0) * factors.lr
+            group["lr_scale"] = scale * factors.lr
             group["weight_decay"] *= factors.weight_decay
             if "eps" in group:
                 group["eps"] *= factors.eps
-    if config.independent_decay:
-        if not config.lr or not _decays_apart_from_gradient(config):
-            raise RefusedCombinationError(
-                f"independent_decay needs a learning rate above 0 and an optimiser that multiplies its weights by "
-                f"1 − lr × decay, as adamw, radamw, sgdw and muon do; {config.name} at {config.lr:g} does not",
-                "independent_decay",
-            )
-        for group in optimizer.param_groups:
-            group["weight_decay"] /= config.lr
     return optimizer
 
 
