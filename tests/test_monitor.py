@@ -202,6 +202,23 @@ def test_branch_ratios_are_of_the_weighted_stream():
     assert_probes(metrics, "00", {"branch_ratio_attn": seen[1].norm() / (8**0.25 * seen[0].norm())})
 
 
+@torch.no_grad()
+@pytest.mark.parametrize(("placement", "gate"), [("pre", 1.0), ("parallel", 1.0), ("pre", 1e-7)])
+def test_branch_ratios_are_of_what_a_residual_scheme_writes(placement, gate, own_registries):
+    @normzoo.register_residual("damped")
+    class Damped(normzoo.Connection):
+        def forward(self, streams, branch):
+            return 2 * streams + branch(streams).mul_(0.01)
+
+    model, seen = tiny("vit", residual="damped", placement=placement, gate="layerscale", gate_init=gate), []
+    metrics = normzoo.Monitor(model).measure(images())
+    model.blocks[1].attn_res.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
+    model.blocks[1].attn.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    model(images())
+    expected = 0.01 * gate * seen[1].norm() / (2 * seen[0].norm())
+    assert metrics["blocks/branch_ratio_attn/01"] / expected == pytest.approx(1, rel=1e-3)
+
+
 class Attends(torch.nn.Module):
     def __init__(self, *arguments, key_heads=2, **options):
         super().__init__()

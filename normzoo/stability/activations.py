@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.overrides import TorchFunctionMode
 
 from ..internals import AnyBatchNorm, full_tensor, fused_attention_arguments, scratch_buffers
+from ..models.layers.connections import Streams
 from ..models.layers.norms import DynamicTanh
 from ..models.layers.precision import outside_autocast, upcast
 from ..models.layers.residual import Block, Residual
@@ -22,6 +24,7 @@ from ..models.structure import Structure
 from .probes import INPUT, PROBES, Readings, magnitude, ratio
 
 SATURATED = 0.99
+_LEAST_VISIBLE = 1 / 16  # of the stream: a smaller update is enlarged to this, or the sum's rounding would hide it
 _SOFTMAXES = (torch.softmax, Tensor.softmax, F.softmax)
 _TWO_BRANCH_BLOCKS = (
     vision_transformer.Block,
@@ -81,7 +84,8 @@ class _Recorder(TorchFunctionMode):
         self.label: str | None = None  # of the block that is running
         self.is_paused = False
         self.block_input: Tensor | None = None
-        self.stream: Tensor | None = None  # what the running branch will be added to
+        self.stream: Tensor | None = None  # what a timm block's running branch will be added to
+        self.updates: dict[str, list[Tensor]] = defaultdict(list)  # of the zoo's running sublayer, by branch
         self.saturations: list[Tensor] = []
         self.mixed: Tensor | None = None  # the product of the stack's mixing matrices so far
 
@@ -96,11 +100,11 @@ class _Recorder(TorchFunctionMode):
 
         hooks.enter_context(block.register_forward_pre_hook(enter, with_kwargs=True))
         after(block, lambda inputs, output: self.leave(block, stream_of(block, output)))
-        for name, (module, extends_stream) in _branch_ends(block).items():
-            after(module, lambda _, update, n=name, e=extends_stream: self.branch(n, update, e))  # type: ignore[misc]
+        for name, module in _branch_ends(block).items():
+            after(module, lambda _, update, name=name: self.branch(block, name, update))  # type: ignore[misc]
         for module in block.modules():
             if isinstance(module, Residual):
-                hooks.enter_context(module.register_forward_pre_hook(self.set_stream))
+                after(module, lambda inputs, _, unit=module: self.sublayer(unit, inputs[0]))  # type: ignore[misc]
                 if isinstance(mixing := getattr(module.connection, "mixing", None), nn.Identity):
                     after(mixing, lambda _, mix, unit=module: self.mixing(mix, unit.opens_stack))  # type: ignore[misc]
             elif isinstance(module, DynamicTanh):
@@ -111,9 +115,6 @@ class _Recorder(TorchFunctionMode):
     def record(self, probe: str, value: Tensor) -> None:
         if self.label is not None:
             self.readings[probe][self.label] = value
-
-    def set_stream(self, residual: Residual, inputs: Sequence[Any]) -> None:
-        self.stream = upcast(residual.stream_of(inputs[0])) * residual.skip
 
     def record_block(self, block: nn.Module, input: Tensor, output: Tensor) -> None:
         """Calls the registered probes."""
@@ -149,12 +150,19 @@ class _Recorder(TorchFunctionMode):
             self.record("dyt_saturation", torch.stack(self.saturations).mean())
         self.record_block(block, stream.new_empty(0) if self.block_input is None else self.block_input, stream)
 
-    def branch(self, name: str, update: Tensor, extends_stream: bool) -> None:
-        if self.stream is None or (extends_stream and update.numel() != self.stream.numel()):
-            return  # the block projects its shortcut, so the stream that it adds to is not known
-        self.record(f"branch_ratio_{name}", ratio(magnitude(update), magnitude(self.stream)))
-        if extends_stream:
+    def branch(self, block: nn.Module, name: str, update: Tensor) -> None:
+        if isinstance(block, Block):
+            self.updates[name].append(update.clone())  # a scheme may scale it in place
+        elif self.stream is not None and update.numel() == self.stream.numel():  # or the block projects its shortcut
+            self.record(f"branch_ratio_{name}", ratio(magnitude(update), magnitude(self.stream)))
             self.stream = upcast(self.stream) + update.reshape(self.stream.shape)
+
+    def sublayer(self, unit: Residual, streams: Streams) -> None:
+        self.is_paused = True  # the scheme runs again
+        for name, updates in self.updates.items():
+            self.record(f"branch_ratio_{name}", _branch_ratio(unit, streams, updates))
+        self.updates.clear()
+        self.is_paused = False
 
     def mixing(self, mix: Tensor, opens_stack: bool) -> None:
         """Records the most by which the mixing so far can amplify a stream, and a gradient; the mean over tokens."""
@@ -218,13 +226,27 @@ def _fused_logits(
     return logits.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else logits + attn_mask
 
 
-def _branch_ends(block: Any) -> dict[str, tuple[nn.Module, bool]]:
-    """Returns the module whose output a branch adds, and whether the recorder must keep track of that sum itself."""
+def _branch_ratio(unit: Residual, streams: Streams, updates: Sequence[Tensor]) -> Tensor:
+    """Returns what a branch's outputs change in the stream after its sublayer, over that stream without them."""
+    if (connection := unit.connection) is None:
+        return ratio(magnitude(updates[0]), magnitude(streams) * unit.skip)
+
+    def written(factor: Tensor | float) -> Tensor:
+        outputs = itertools.cycle(updates)  # a scheme may call its branch several times
+        return upcast(connection.reduce(connection(streams, lambda _: upcast(next(outputs)) * factor)))
+
+    kept = written(0.0)
+    factor = (_LEAST_VISIBLE * magnitude(kept) / magnitude(updates[0])).nan_to_num(1.0, 1.0).clamp(1, 1e30)
+    return ratio(magnitude(written(factor) - kept) / factor, magnitude(kept))
+
+
+def _branch_ends(block: Any) -> dict[str, nn.Module]:
+    """Returns the module that gives each branch's output."""
     if isinstance(block, Block):
-        return {name: (getattr(block, name).drop_path, False) for names in block.sublayers for name in names}
+        return {name: getattr(block, name).drop_path for names in block.sublayers for name in names}
     if type(block) in _TWO_BRANCH_BLOCKS:
-        return {"attn": (block.drop_path1, True), "mlp": (block.drop_path2, True)}
-    return {"conv": (block.drop_path, True)} if type(block) is convnext.ConvNeXtBlock else {}
+        return {"attn": block.drop_path1, "mlp": block.drop_path2}
+    return {"conv": block.drop_path} if type(block) is convnext.ConvNeXtBlock else {}
 
 
 @torch.no_grad()
