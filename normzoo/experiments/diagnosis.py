@@ -112,6 +112,9 @@ class Diagnoser:
         """Returns the remedies, best first. If no single change learns, it spends the rest of the budget on several."""
         self.folder.check_same_inputs(fingerprints(self.plan.inputs_record(load_data(self.plan.config.data).record())))
         endings = self._try(self.tries[: max(self.budget - _KEPT_FOR_COMBINING, 3)])
+        if all(ending.status == "crashed" for _, ending in endings):
+            errors = "\n".join(f"  {spelt(change)}: {ending.detail}" for change, ending in endings)
+            raise UserError(f"Every try crashed, so nothing is known about the run's failure:\n{errors}")
         rest = self.tries[len(endings) :]
         if not any(_gain(ending) for _, ending in endings):
             rest = self._valid(combined_changes(self.plan.config, self.plan.built.design, self._has_diverged)) + rest
