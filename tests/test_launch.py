@@ -27,14 +27,22 @@ def launch(options, arguments, env):
 
 
 def test_the_launcher_gets_every_core():
-    launch([], train_arguments("run"), {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"})
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    launch(["--gradient_accumulation_steps=1"], train_arguments("run"), environment)
     assert read_summary("run")["hardware"]["threads"] == cores_per_process()
 
 
-def test_processes_that_the_launcher_drops_are_an_error():
-    command = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", "--num_processes=2", ROOT / "train.py"]
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--cpu", "--num_processes=2"], "but started one"),
+        (["--gradient-accumulation-steps=4"], "train.accumulation"),
+    ],
+)
+def test_what_the_launcher_drops_is_an_error(flags, words):
+    command = [sys.executable, "-m", "accelerate.commands.launch", *flags, ROOT / "train.py"]
     result = subprocess.run([*command, *train_arguments("run")[1:]], capture_output=True, text=True, timeout=300)
-    assert "but started one" in result.stderr and not Path("run").exists()
+    assert words in result.stderr and not Path("run").exists()
 
 
 FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "WORLD_SIZE": "2"}

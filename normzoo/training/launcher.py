@@ -3,8 +3,11 @@
 import atexit
 import contextlib
 import datetime
+import functools
 import os
+import re
 from collections.abc import Iterator
+from typing import Any
 
 import psutil
 import torch.distributed as dist
@@ -20,6 +23,13 @@ FSDP_DEVICES = ("cuda",)
 RANK_TIMEOUT = datetime.timedelta(hours=1)  # the others wait while the first rank decodes a data set
 _FSDP = "ACCELERATE_USE_FSDP"
 _UNSUPPORTED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "PARALLELISM_CONFIG": "a parallelism config"}
+_LAUNCH_COMMAND = re.compile(r"accelerate(?:\0|-|[./]commands[./])launch(?:\.py)?\0(.+)", re.DOTALL)
+# The launcher drops the flags that start so, since they are DeepSpeed's or Megatron-LM's; and what to do instead.
+_DROPPED_FLAGS = {
+    "gradient_accumulation_steps": "Use train.accumulation",
+    "gradient_clipping": "Use optim.clip_grad",
+    **dict.fromkeys(("zero", "offload_", "deepspeed_", "megatron_lm_"), "Leave it out"),
+}
 # The values that each of the launcher's FSDP settings may have, and why.
 _FSDP_SETTINGS = {
     "version": (("2",), "normzoo uses FSDP2"),
@@ -54,6 +64,11 @@ def check_launcher(config: Config) -> None:
         raise UserError("ACCELERATE_GRADIENT_ACCUMULATION_STEPS is set. Unset it, and use train.accumulation.")
     if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
         raise UserError("The launcher has a dynamo_backend. Set it to no, and use train.compile.")
+    dropped = _DROPPED_FLAGS | ({} if asks_for_fsdp() else {"fsdp_": "Add --use_fsdp, or leave it out"})
+    for flag, value in _launcher_flags().items():
+        for start, advice in dropped.items():
+            if flag.startswith(start) and (flag, value) != ("gradient_accumulation_steps", 1):
+                raise UserError(f"The launcher has --{flag}, which it does not apply to this run. {advice}.")
     if _dropped_processes():
         raise UserError(
             "The launcher was asked for several processes, but started one. Add --multi_gpu and leave out --cpu, "
@@ -68,6 +83,20 @@ def check_launcher(config: Config) -> None:
         )
     if asks_for_fsdp():
         _check_fsdp(config)
+
+
+@functools.cache
+def _launcher_flags() -> dict[str, Any]:
+    """Returns the flags given to the `accelerate launch` that started this process. It exports only some."""
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process().parents() if "ACCELERATE_MIXED_PRECISION" in os.environ else ():
+            if found := _LAUNCH_COMMAND.search("\0".join(process.cmdline())):
+                from accelerate.commands.launch import launch_command_parser  # slow to import
+
+                parser = launch_command_parser()
+                given, defaults = (vars(parser.parse_known_args(words)[0]) for words in (found[1].split("\0"), ["_"]))
+                return {name: value for name, value in given.items() if value != defaults.get(name)}
+    return {}
 
 
 def _dropped_processes() -> bool:
