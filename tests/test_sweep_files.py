@@ -7,6 +7,7 @@ import pytest
 from helpers import ROOT, write_sweep
 from scipy import stats
 
+from normzoo.config.loading import load_config
 from normzoo.experiments.sweeps.parameters import read_parameter
 from normzoo.experiments.sweeps.sweep_file import read_sweep_file
 
@@ -64,6 +65,20 @@ def test_the_command_line_against_the_file(cli):
     assert ": 4 trials" in cli("sweep", sweep, "--dry-run", "--train.epochs=1", "--model.norm=dyt")
     assert "are the same" in cli("sweep", sweep, "--dry-run", "--train.epochs=1", "--model.placement=post", code=2)
     assert "varies config" in cli("sweep", write_sweep("config: {values: [quickstart, study]}"), "--dry-run", code=2)
+
+
+def test_wandbs_other_keys_and_items_of_a_command_that_are_no_text():
+    launcher = ["accelerate", "launch", "--num_processes", 1, "--main_process_port", 0, "train.py"]
+    sweep = {
+        "apiVersion": "0.1.0",
+        "kind": "sweep",
+        "method": "grid",
+        "metrics": [{"name": "objective", "goal": "minimize"}, {"name": "val/top1", "goal": "maximize"}],
+        "command": [*launcher, "--seed", 3, "--optim.betas", [0.8, 0.9], "${args}"],
+        "parameters": {"optim.lr": {"values": [0.1, 1]}},
+    }
+    config, _ = load_config("quickstart", read_sweep_file(sweep).fixed_arguments)
+    assert (config.seed, list(config.optim.betas)) == (3, [0.8, 0.9])
 
 
 def test_a_higher_run_cap_only_adds_trials():

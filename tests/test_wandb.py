@@ -7,10 +7,15 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+import yaml
 from helpers import read_metrics, read_summary, train_arguments
+from test_resume import terminated_at
+from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb_mock import WandbMock
 
 from normzoo.runs import tracking
+from normzoo.runs.folder import RunFolder
 
 
 def train(*overrides, config="quickstart", **environment):
@@ -67,3 +72,20 @@ def test_a_failure_in_wandb_does_not_end_the_run(cli, monkeypatch):
     monkeypatch.setattr(tracking, "_init", lambda *arguments: Failing())
     assert cli(*train_arguments("run", "--log.wandb=offline")).count("the service died") == 1
     assert len(read_metrics("run")) == 6
+
+
+@pytest.mark.parametrize("spelling", ["args", "args_no_hyphens", "args_no_equals"])
+def test_a_run_that_the_agent_hands_out_again_resumes(spelling, cli, monkeypatch):
+    def hand_out(values, code):
+        entries = {key: {"value": value} for key, value in values.items()}
+        Path("parameters.yaml").write_text(yaml.safe_dump(entries))
+        cli(*train_arguments("sweep"), *create_sweep_command_args({"args": entries})[spelling], code=code)
+
+    for name, value in {"SWEEP_ID": "sweep1", "RUN_ID": "run0", "SWEEP_PARAM_PATH": "parameters.yaml"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    with terminated_at(3):
+        hand_out({"optim.lr": 0.002}, code=130)
+    # The second time, it passes all that the run has logged, and its own notes.
+    notes = {"_wandb": {"cli_version": "0.32.0", "t": {"1": [1, 55]}, "m": []}}
+    hand_out(notes | RunFolder(Path("sweep/run0")).stored_config().flat(), code=0)
+    assert read_summary("sweep/run0")["status"] == "completed"

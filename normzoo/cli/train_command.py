@@ -11,9 +11,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--resume", action="store_true", help="continue the run in `out`, or start it")
     parser.add_argument("--replay", metavar="CHECKPOINT", help="start a new run folder from another run's checkpoint")
     parser.add_argument("--dry-run", action="store_true", help="validate and print the resolved config; touch no data")
+    parser.add_argument("--_wandb", help=argparse.SUPPRESS)  # wandb's own notes, when its agent hands a run out again
 
 
 def run(args: argparse.Namespace, overrides: list[str]) -> int:
+    overrides = [word for word in overrides if not word.startswith("_wandb=")]  # as ${args_no_hyphens} spells it
     if args.dry_run:
         plan = resolve(*load_config(args.config, overrides))
         train_images = plan.expected_train_images()

@@ -22,13 +22,15 @@ from .parameters import Parameter, as_arguments, read_parameter
 MAX_TRIALS = 10_000
 Cell = dict[str, str]  # the text of each parameter that varies
 
-_KEYS = ("name", "description", "program", "method", "metric", "command", "parameters", "run_cap", "project", "entity")
-_WANDB_ONLY = ("early_terminate", "controller", "job", "launch", "scheduler")
+_KEYS = ("name", "method", "command", "parameters", "run_cap", "project", "entity")
+_KEYS += ("description", "program", "metric", "metrics", "apiVersion", "kind")  # they change no local trial
+_WANDB_ONLY = ("early_terminate", "controller", "job", "image_uri", "launch", "scheduler")
 _ARGUMENT_MACROS = ("${args}", "${args_no_hyphens}", "${args_no_equals}")
 # They change nothing for a trial of one process.
 _PLAIN_LAUNCH = re.compile(
     r"\$\{(env|interpreter)\}|\S*python[\d.]*|\S*accelerate(\.commands\.launch)?|launch|-m|--module|-u|-q|--quiet"
     r"|--num[-_](processes|machines)[= ]1|--(mixed[-_]precision|dynamo[-_]backend)[= ]no"
+    r"|--main[-_]process[-_]port[= ]\d+|--machine[-_]rank[= ]0|--gradient[-_]accumulation[-_]steps[= ]1"
 )
 
 
@@ -115,8 +117,9 @@ def _parameters(tree: Any, prefix: str) -> Iterator[Parameter]:
 
 
 def _trainer_arguments(command: Any) -> list[str]:
-    if not isinstance(command, list) or not all(isinstance(word, str) for word in command):
+    if not isinstance(command, list):
         raise ValueError("command must be a list with one word in each item")
+    command = [to_text(item) for item in command]  # wandb's agent makes a word of any item, such as [0.9, 0.95]
     words = [re.sub(r"\$\{envvar:(\w+)\}", lambda found: os.environ.get(found[1], found[1]), word) for word in command]
     programs = [i for i, word in enumerate(words) if word == "${program}" or Path(word).name in ("train.py", "normzoo")]
     if not programs:
