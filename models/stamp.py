@@ -96,7 +96,7 @@ def reconcile(
     own = model.state_dict()
     own_stamp = decode(own.pop(STAMP_KEY))
     differences = compare(saved_stamp, own_stamp)
-    saved_norms = {*map(saved_stamp.get, NORM_OPTIONS), *saved_stamp.get("slot_norms", ())}
+    saved_norms = [saved_stamp.get(name, "none") for name in NORM_OPTIONS] + saved_stamp.get("slot_norms", [])
     sources = find_sources(weights, saved_norms, model)
     if saved_stamp.get("residual") != own_stamp.get("residual"):  # two schemes may mean different things by one name
         sources = {key: source for key, source in sources.items() if not re.search(r"connection\.|_ends\.", key)}

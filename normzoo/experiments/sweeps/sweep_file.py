@@ -22,8 +22,8 @@ from .parameters import Parameter, as_arguments, read_parameter
 MAX_TRIALS = 10_000
 Cell = dict[str, str]  # the text of each parameter that varies
 
-_KEYS = ("name", "method", "command", "parameters", "run_cap", "project", "entity")
-_KEYS += ("description", "program", "metric", "metrics", "apiVersion", "kind")  # they change no local trial
+_FOR_WANDB = ("description", "program", "metric", "metrics", "apiVersion", "kind")  # they change no local trial
+_KEYS = ("name", "method", "command", "parameters", "run_cap", "project", "entity", *_FOR_WANDB)
 _WANDB_ONLY = ("early_terminate", "controller", "job", "image_uri", "launch", "scheduler")
 _ARGUMENT_MACROS = ("${args}", "${args_no_hyphens}", "${args_no_equals}")
 # They change nothing for a trial of one process.
