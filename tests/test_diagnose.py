@@ -77,12 +77,16 @@ def test_the_designs_own_risk_is_tried_first(options, first, cli):
     assert not Path("run/diagnosis.json").exists()
 
 
-def test_tries_that_all_crash_are_an_error_and_no_finding(cli, monkeypatch):
+def test_tries_that_crash_are_no_finding(cli, monkeypatch):
     cli(*train_arguments("run", "--optim.lr=1e30"))
     crash = Ending("crashed", "its process was killed by SIGKILL")
     monkeypatch.setattr(diagnosis, "run_jobs", lambda jobs, *others, **named: enumerate([crash] * len(jobs)))
     assert "optim.lr=0.001: its process was killed" in cli("diagnose", "run", code=2)
     assert not Path("run/diagnosis.json").exists()
+    endings = [Ending("diverged", Replayed(1, None, 0.0)), crash]
+    monkeypatch.setattr(diagnosis, "run_jobs", lambda jobs, *others, **named: enumerate(endings[: len(jobs)]))
+    output = cli("diagnose", "run", "--budget=2")
+    assert "1 of the 2 changes crashed" in output and "Check the data" not in output
 
 
 def test_a_folder_without_a_run_is_refused(cli):

@@ -45,6 +45,13 @@ def test_what_the_launcher_drops_is_an_error(flags, words):
     assert words in result.stderr and not Path("run").exists()
 
 
+def test_the_launchers_count_of_the_machines_cores_does_not_beat_the_affinity(cli, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0}, raising=False)
+    for name, value in {"ACCELERATE_MIXED_PRECISION": "no", "OMP_NUM_THREADS": "64"}.items():  # as --cpu sets them
+        monkeypatch.setenv(name, value)
+    assert "threads: 1\n" in cli(*train_arguments("run", "--dry-run"))
+
+
 FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "WORLD_SIZE": "2"}
 
 

@@ -83,9 +83,10 @@ def test_a_run_that_the_agent_hands_out_again_resumes(spelling, cli, monkeypatch
 
     for name, value in {"SWEEP_ID": "sweep1", "RUN_ID": "run0", "SWEEP_PARAM_PATH": "parameters.yaml"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
+    arm = {"arm": {"optim.lr": 0.002}}
     with terminated_at(3):
-        hand_out({"optim.lr": 0.002}, code=130)
+        hand_out(arm, code=130)
     # The second time, it passes all that the run has logged, and its own notes.
     notes = {"_wandb": {"cli_version": "0.32.0", "t": {"1": [1, 55]}, "m": []}}
-    hand_out(notes | RunFolder(Path("sweep/run0")).stored_config().flat(), code=0)
+    hand_out(notes | arm | RunFolder(Path("sweep/run0")).stored_config().flat(), code=0)
     assert read_summary("sweep/run0")["status"] == "completed"

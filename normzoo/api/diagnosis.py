@@ -86,6 +86,11 @@ def _conclusion(remedies: list[Remedy]) -> str:
 
     worked = [named(remedy) for remedy in remedies if remedy.worked]
     failed = [f"`{remedy.label}`" for remedy in remedies if not remedy.worked and not remedy.error]
+    if not worked and (crashed := [remedy for remedy in remedies if remedy.error]):
+        return (
+            f"{len(crashed)} of the {len(remedies)} changes crashed, and none of the others trains. "
+            f"`{crashed[0].label}`: {crashed[0].error}"
+        )
     if not worked:
         return f"None of the {len(remedies)} changes trains. Check the data and its labels, and the run's length."
     parts = [f"{worked[0]} trains", *(f"so does {other}" for other in worked[1:])]

@@ -61,10 +61,10 @@ def cores_per_process() -> int:
 
 def choose_threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    # The launchers set it to 1 when the user has not set it.
+    # If the user has not set it, the launchers set it to 1, or with --cpu to the whole machine's cores.
     is_launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
     if asked.isdigit() and int(asked) > (1 if is_launched else 0):
-        return int(asked)
+        return min(int(asked), cores_per_process()) if is_launched else int(asked)
     return cores_per_process()
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from ...config.layers import ARM
 from ...config.loading import Origins
 from ...config.schema import Config
 from ...errors import UserError
@@ -31,6 +32,8 @@ def _parameters() -> dict[str, str]:
     except (KeyError, OSError):
         return {}
     values = {key: entry["value"] for key, entry in entries.items() if isinstance(entry, dict)}
+    if values.pop("_wandb", None) is not None:  # handed out again, with its whole config, which has its arm's keys
+        values.pop(ARM, None)
     return as_arguments(values, "the sweep")
 
 
