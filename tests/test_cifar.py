@@ -97,7 +97,7 @@ def test_downloads_once_with_progress(mirror, tmp_path, capsys):
     url, md5, requests = mirror
     cifar = dataclasses.replace(CIFAR10, python=dataclasses.replace(CIFAR10.python, md5=md5))
     for _ in range(2):
-        assert len(cifar.load(tmp_path / "new", DataConfig(name="cifar10", mirror=url)).train) == 500
+        assert len(cifar.load(tmp_path / "new", DataConfig(name="cifar10", mirror=url)).splits["train"]().split) == 500
     assert len(requests) == 1
     assert "100%" in capsys.readouterr().out
 

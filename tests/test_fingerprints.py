@@ -33,7 +33,7 @@ def test_other_pixels_in_files_of_one_size_give_another_fingerprint(name, tmp_pa
         root = write_bitmaps(tmp_path / str(shade), shade)
         files = sorted(root.glob("*/*"))
         columns = {"image": [file.read_bytes() for file in files], "label": [file.parent.name for file in files]}
-        pq.write_table(pa.table(columns), root / "train.parquet")
+        pq.write_table(pa.table(columns), root / "all.parquet")
         records.append(record(root, name))
     for key in ("fingerprint", "holdout_fingerprint"):
         assert records[0][key] != records[1][key]
@@ -56,7 +56,7 @@ def test_a_large_split_is_sampled_evenly(tmp_path, monkeypatch):
     read = []
     monkeypatch.setattr(fingerprints, "HASHED_BYTES", 6 * BMP_BYTES)
     monkeypatch.setattr(FileImages, "read_bytes", lambda self, row: read.append(row) or b"")
-    fingerprints.compute_fingerprints(["cat", "dog"], [split])
+    fingerprints.hash_split(split)
     assert len(split) == 18 and sorted(read) == split.rows[::3].tolist()
 
 

@@ -170,7 +170,7 @@ def test_holdout_is_disjoint_stratified_and_the_default_without_validation(tmp_p
 
 def test_eval_never_scores_a_holdout_that_the_run_may_have_trained_on(tmp_path, cli):
     root = write_class_folders(tmp_path / "set", counts=[("train", 10)])
-    other = write_class_folders(tmp_path / "other", counts=[("fresh", 4)]) / "fresh"
+    other = write_class_folders(tmp_path / "other", counts=[("fresh", 4)], size=(15, 15)) / "fresh"
     cli(*train_arguments("run", "--data.name=folder", "--data.root=set", "--data.val_size=none"))
     assert json.loads(cli("eval", "run", "--data.train_size=6"))["val_images"] == 3
     assert json.loads(cli("eval", "run", f"--data.val_split={other}"))["val_images"] == 12
@@ -181,11 +181,12 @@ def test_eval_never_scores_a_holdout_that_the_run_may_have_trained_on(tmp_path, 
     assert "trained on" in cli("eval", "run", code=2)
 
 
-def test_layouts_that_would_be_misread(tmp_path, cli, capsys):
+def test_layouts_that_would_be_misread(tmp_path, cli):
     with pytest.raises(UserError, match="none is called train"):
         load(write_class_folders(tmp_path / "intel", counts=[("seg_train", 4), ("seg_test", 2)]))
     root = write_class_folders(tmp_path / "set", counts=[("train", 8), ("eval", 2)])
-    assert load(root).val_name == "holdout" and "among: eval" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"'eval' is not understood.*data\.val_split"):
+        load(root)
     assert len(load(root, val_split="eval").val) == 6
     with pytest.raises(UserError, match="no labelled split"):
         load(name="digits", val_split="eval")

@@ -74,19 +74,20 @@ def test_unlabelled_test_images_get_neither_training_labels_nor_a_sample_submiss
     write(tmp_path / "test.csv", "id\n", "{}", [(n,) for n in range(12)])
     with pytest.raises(UserError, match="too few"):  # twelve classes of one image, so it tried a holdout
         load()
-    data = load(val_split="train")
+    data = load(val_split="train", max_overlap=1)
     assert data.classes == [str(number) for number in range(12)]
-    assert load(val_split="train", cache=False).train.images.where(0).endswith("11.png")
+    train = load(val_split="train", max_overlap=1, cache=False).train
+    assert train.images.where(train.rows[0]).endswith("11.png")
 
 
 @pytest.mark.parametrize(
     ("header", "extra", "message"),
     [
-        ("file,label", "9.png,cat", "line 7: there is no image '9.png'"),
-        ("file,label", "0.png,dog", "'dog' here, but 'cat' in line 2"),
-        ("file,label", "5.png,", "line 7: 5.png has no label"),
+        ("file,label", "9.png,cat", "line 7: '9.png' is no image"),
+        ("file,label", "0.png,dog", "line 7: '0.png' has another label"),
+        ("file,label", "5.png,", "line 7: '5.png' has no label"),
         ("file,label", "5.png,Cat", "both 'Cat' and 'cat'"),
-        ("file,label", "5.png,cat,dog", "line 7: it has 3 cells"),
+        ("file,label", "5.png,cat,dog", "line 7: it has more than 2 cells"),
         ("file,kind,age", "5.png,cat,3", "data.label_column"),
     ],
 )
@@ -113,13 +114,15 @@ def test_choosing_the_table_and_column_and_skipping_missing_images(tmp_path):
         load(fill(tmp_path / "pets", "cat", "dog"), label_column="kind")
 
 
-def test_a_table_beside_several_flat_folders(tmp_path, capsys):
+def test_a_table_beside_several_flat_folders(tmp_path):
     rows = [(n, "ab"[n % 2]) for n in range(5)]
     write(fill(tmp_path / "a", "train", "extra") / "train.csv", "file,label,dataset\n", "{}.png,{},clinic", rows)
     assert outline(load("a")) == (["a", "b"], 4, 1, "holdout")
     rows = [(part, *row) for part in (1, 2) for row in rows]
     write(fill(tmp_path / "b", "part1", "part2") / "meta.csv", "file,label\n", "part{}/{}.png,{}", rows)
-    assert load("b").classes == ["part1", "part2"] and "meta.csv is not read" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"meta\.csv may give"):
+        load("b")
+    assert load("b", labels=False).classes == ["part1", "part2"]
     assert outline(load("b", labels="meta.csv")) == (["a", "b"], 9, 1, "holdout")
 
 

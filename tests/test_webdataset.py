@@ -59,7 +59,7 @@ def test_a_cut_shard_is_refused(size, files, tmp_path):
 def test_splits_by_name_link_and_label(files, tmp_path):
     write_shard(tmp_path / "loose/training.tar", files["train"])
     write_shard(tmp_path / "loose/testing.tar", files["val"])
-    assert outline(load("loose", "webdataset"))[1:] == (36, 36, "test")
+    assert outline(load("loose", "webdataset"))[1:] == (36, 36, "testing")
 
     write_shard(tmp_path / "wds/train/0.tar", files["train"])
     write_shard(tmp_path / "wds/test/0.tar", files["val"], lambda name: ("txt", "no label"))

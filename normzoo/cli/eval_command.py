@@ -21,6 +21,7 @@ from ..tasks.sampling import sample
 from ..terminal import console, with_progress
 from ..training.model import model_folder
 from ..training.saved_run import SavedRun, open_run
+from ..training.trained_on import check_unseen
 from ..training.validation import mean_scores, score_images
 from .arguments import at_least
 from .sample_command import SAMPLING_KEYS
@@ -78,6 +79,7 @@ def _evaluate(args: argparse.Namespace, saved: SavedRun, given: Collection[str])
         )
     if data.holdout_fingerprint and "data.holdout" in given and not config.data.holdout:
         raise UserError("This data set has no validation split but the holdout. Name a folder with --data.val_split.")
+    check_unseen(saved.folder, config.data, data.record(), data.val_keys)
     workers = config.data.workers
     distance = _frechet(saved, data, args.features, args.samples, workers) if args.features else {}
     batches = EvalBatches(data.val, saved.inputs, config.train.batch_size // config.train.accumulation)

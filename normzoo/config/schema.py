@@ -1,6 +1,6 @@
 """Every config key, with its type, default and meaning. docs/config.md is generated from this."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -71,6 +71,15 @@ def _class_choice(value: Any) -> Any:
     return choice
 
 
+def _name_or_off(value: Any) -> Any:
+    if is_null(value) or str(value).lower() == "auto":
+        return None
+    return False if as_switch(value) is False else value
+
+
+NameOrOff = Annotated[str | Literal[False] | None, BeforeValidator(_name_or_off)]
+
+
 class DataConfig(Section):
     name: str
     """`digits`, `cifar10`, `cifar100`, `tiny-imagenet`, `imagenette`, `imagenette-320`, `imagenette-160`,
@@ -93,16 +102,22 @@ class DataConfig(Section):
     """Validate on this share (below 1) or number of the training images, and leave the test set alone.
     A data set without a validation split holds out 0.1."""
     train_split: Annotated[str | None, AUTO] = None
-    """For `folder`: the folder to train on, under the data's; `.` if the data's own folders are the classes.
-    Auto: told from the folders' names and structure."""
-    labels: Annotated[str | None, AUTO] = None
-    """For `folder`: the CSV file that labels the training images, under the data's folder or as a full path.
-    Auto: for a flat folder, the one in or beside it."""
+    """The split to train on, or a folder under the data's; `.` if the data's own folders are the classes, or all its
+    shards are one set. Auto: the one called `train` or the like."""
+    labels: NameOrOff = None
+    """For `folder`: the CSV file or list of the training images, under the data's folder or as a full path; `false`
+    if the folders alone give the classes. Auto: for a flat folder, the CSV file in or beside it."""
     label_column: Annotated[str | None, AUTO] = None
-    """For `folder`: that file's column of classes. Auto: `label`, `class` or the like, or the only other column."""
+    """The column of classes, in a CSV or parquet file. Auto: `label`, `class` or the like."""
+    split_column: NameOrOff = None
+    """The column that marks each image's split; `false` if nothing does. Auto: `split`, `is_valid` or the like."""
     val_split: Annotated[str | None, AUTO] = None
-    """For class folders: the folder to validate on, under the data's or as a full path. For shards: the split.
-    Auto: the first of `val`, `valid`, `validation` and `test`."""
+    """The split to validate on, or a folder of the same classes, under the data's or as a full path.
+    Auto: the first of `val`, `valid`, `validation`, `dev` and `test`."""
+    max_overlap: Fraction = 0.1
+    """Stop if a larger share of the validation images are training images, of this run or of `model.pretrained`'s."""
+    bit_depth: Annotated[Annotated[Count, Field(ge=8, le=16)] | None, AUTO] = None
+    """The bits in use in 16- and 32-bit grey images, such as 12. Auto: 16, but a set that stays dark is an error."""
     val_size: Annotated[Count | None, OFF] = None
     """Validate on a class-balanced subset of this many images."""
     subset_seed: Whole = 0
@@ -116,7 +131,7 @@ class DataConfig(Section):
     """Processes that decode and crop, for each rank. Auto: one for each thread, up to 24; none for decoded images on
     a CPU, or for those that stay on the GPU."""
     on_error: Annotated[str, one_of("stop", "skip")] = "stop"
-    """For an unreadable image: `stop`, or `skip` and count it."""
+    """For an unreadable image or a missing shard: `stop`, or `skip` and count it."""
 
 
 class AugmentConfig(Section):

@@ -1,7 +1,7 @@
 """From a config to the images that a run trains and validates on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,22 @@ from ..config.schema import DataConfig
 from ..errors import UserError
 from ..terminal import say, with_progress
 from . import subsets
-from .class_lists import choose_classes
-from .fingerprints import compute_fingerprints
+from .fingerprints import compute_fingerprints, hash_split
 from .images import EncodedImages, Images, PackedImages, Split, UnreadableImageError, map_in_threads
+from .leaks import ImageKeys, check_overlap
 from .sources import find_source
+from .splits import choose_splits
 
 CACHE_BYTES = 2 << 30
 DEFAULT_HOLDOUT = 0.1
-_FOLDER_KEYS = ("train_split", "labels", "label_column")
+_DEPTH_SAMPLES = 200
+_DIM_PEAK = 1 << 14  # 16-bit files that stay below it hold values of fewer bits, or are all dark
+_SOURCES_OF_KEY = {
+    "train_split": ("folder", "parquet", "hf", "webdataset"),
+    "split_column": ("folder", "parquet", "hf", "webdataset"),
+    "label_column": ("folder", "parquet", "hf"),
+    "labels": ("folder",),
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,8 @@ class Data:
     size_fingerprint: str  # this and the next are what release 0.1.0 stored under the first two names
     holdout_size_fingerprint: str | None
     skipped: list[str]
+    train_keys: ImageKeys = field(default_factory=ImageKeys)
+    val_keys: ImageKeys = field(default_factory=ImageKeys)
 
     def record(self) -> dict[str, Any]:
         """Returns it as `data.json` holds it."""
@@ -53,28 +63,21 @@ class Data:
 
 
 def check_folder_keys(config: DataConfig) -> None:
-    if find_source(config.name)[0] != "folder" and (keys := [key for key in _FOLDER_KEYS if getattr(config, key)]):
-        raise UserError(f"data.{keys[0]} has no effect unless data.name is folder.")
+    name = find_source(config.name)[0].partition(":")[0]
+    for key, names in _SOURCES_OF_KEY.items():
+        if getattr(config, key) is not None and name not in names:
+            raise UserError(f"data.{key} has no effect unless data.name is {' or '.join(names)}.")
 
 
 def load_data(config: DataConfig) -> Data:
     check_folder_keys(config)
     source = find_source(config.name)[1].load(Path(config.root or ""), config)
-    kept = choose_classes(source.classes, config.classes, config.class_seed)
-    classes, seed = [source.classes[label] for label in kept], config.subset_seed
-    if empty := [source.empty_folders[name] for name in classes if name in source.empty_folders]:
-        raise UserError(f"The class folder {empty[0]} holds no images. Fill or remove it, or set data.classes.")
-    train = subsets.keep_classes(source.train, kept)
-
-    if config.val_split and (source.val is None or source.val_name != Path(config.val_split).name):
-        raise UserError(f"data.val_split: {config.name} has no labelled split called {config.val_split!r}.")
-    held_out = None
-    if config.holdout or source.val is None:
-        val_name = "holdout"
+    classes, train, val, val_name, skipped = choose_splits(source, config)
+    seed, held_out = config.subset_seed, None
+    _settle_bit_depth([train] if val is None else [train, val], config.bit_depth)
+    if val is None:
         train, val = subsets.hold_out(train, classes, config.holdout or DEFAULT_HOLDOUT, seed)
-        held_out = compute_fingerprints(classes, [val])
-    else:
-        val_name, val = source.val_name, subsets.keep_classes(source.val, kept)
+        held_out = compute_fingerprints(classes, [hash_split(val)])
     if config.train_size:
         train = subsets.balanced(train, classes, config.train_size, seed, "data.train_size")
     if config.per_class:
@@ -87,17 +90,18 @@ def load_data(config: DataConfig) -> Data:
     cache = config.cache
     if cache is None:
         cache = _fit_in_cache([train, val])
-    skipped: list[str] = []
-    splits, readable_splits = [], []
+    splits, hashed = [], []
     for role, split in (("training", train), ("validation", val)):
         readable, pixels = _decode(split, cache, config.on_error == "skip", skipped)
         if not len(readable):
             raise UserError(f"There are no {role} images of the chosen classes.")
-        readable_splits.append(readable)
+        hashed.append(hash_split(readable))
         splits.append(Split.whole(pixels, readable.labels) if pixels else readable)
     if skipped:
-        say(f"Skipped {len(skipped)} unreadable images, which data.json lists; the first is {skipped[0]}")
-    fingerprints = compute_fingerprints(classes, readable_splits)
+        say(f"Skipped {len(skipped)} unreadable or missing files, which data.json lists; the first is {skipped[0]}")
+    train_keys, val_keys = map(ImageKeys.of, hashed, splits)
+    check_overlap(val_keys, train_keys, config, "are also training images", "Remove them from one of the splits")
+    fingerprints = compute_fingerprints(classes, hashed)
     return Data(
         classes=classes,
         train=splits[0],
@@ -105,11 +109,32 @@ def load_data(config: DataConfig) -> Data:
         val_name=val_name,
         fingerprint=fingerprints.content,
         holdout_fingerprint=held_out.content if held_out else None,
-        val_fingerprint=compute_fingerprints(classes, readable_splits[1:]).content,
+        val_fingerprint=compute_fingerprints(classes, hashed[1:]).content,
         size_fingerprint=fingerprints.size,
         holdout_size_fingerprint=held_out.size if held_out else None,
         skipped=skipped,
+        train_keys=train_keys,
+        val_keys=val_keys,
     )
+
+
+def _settle_bit_depth(splits: list[Split], bit_depth: int | None) -> None:
+    """One image cannot tell whether it is dark or has 12 bits, so a sample of each split is asked."""
+    encoded = [(split.images, split.rows) for split in splits if isinstance(split.images, EncodedImages)]
+    if bit_depth and all(images.deep_peak(row) is None for images, rows in encoded for row in rows):
+        raise UserError("data.bit_depth has no effect: this data set has no 16- or 32-bit images.")
+    for images, rows in encoded:
+        images.bit_depth, peaks = bit_depth, {}
+        for row in [] if bit_depth else rows[:: len(rows) // _DEPTH_SAMPLES + 1]:
+            if (peak := images.deep_peak(row)) is not None:
+                peaks[peak] = row
+                if peak >= _DIM_PEAK:
+                    break
+        if peaks and (top := max(peaks)) < _DIM_PEAK:
+            raise UserError(
+                f"The 16-bit images, such as {images.where(peaks[top])}, reach only {top:,} of 65,535, and would be "
+                f"nearly black. Set data.bit_depth to the bits in use, as {max(8, top.bit_length())}; or to 16."
+            )
 
 
 def _fit_in_cache(splits: list[Split]) -> bool:

@@ -4,10 +4,12 @@ import errno
 import io
 import math
 import os
+import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -37,6 +39,10 @@ class UnreadableImageError(UserError):
 
     def __str__(self) -> str:
         return f"Cannot read the image {self.where}: {self.args[1]}. Mend or remove it, or set data.on_error=skip."
+
+
+class NoLabelsError(UserError):
+    """A test split may well have none, and is then passed over."""
 
 
 class Images:
@@ -84,6 +90,8 @@ class PackedImages(Images):
 
 
 class EncodedImages(Images):
+    bit_depth: int | None = None  # of the values in 16- and 32-bit files
+
     def read_bytes(self, row: int) -> bytes:
         raise NotImplementedError
 
@@ -94,7 +102,14 @@ class EncodedImages(Images):
         raise NotImplementedError
 
     def read(self, row: int) -> Tensor:
-        return self._interpret(row, decode)
+        return self._interpret(row, partial(decode, bit_depth=self.bit_depth))
+
+    def deep_peak(self, row: int) -> int | None:
+        """Returns the largest value of an image that `read` takes as 16-bit; None for any other."""
+        try:
+            return self._interpret(row, _deep_peak)
+        except UnreadableImageError:
+            return None
 
     def decoded_size(self, row: int) -> int:
         """Returns the bytes that `read` would give, from the header alone; 0 if it is unreadable."""
@@ -130,7 +145,7 @@ class FileImages(EncodedImages):
     def __init__(self, folder: Path, names: Sequence[str]) -> None:
         self.folder = folder
         # One array: forked workers would each copy a list of strings as they touched it.
-        self.names = np.array([os.fsencode(name) for name in names], dtype=np.bytes_)
+        self.names = np.array(os.fsencode("\0".join(names)).split(b"\0"), dtype=np.bytes_)
 
     def where(self, row: int) -> str:
         return str(self.folder / os.fsdecode(self.names[row]))
@@ -152,11 +167,32 @@ def map_in_threads(function: Callable[[int], T], rows: Sequence[int]) -> Iterato
             yield from pool.map(function, rows[start : start + _ROWS_AT_A_TIME])
 
 
-def decode(encoded: bytes) -> Tensor:
+def _keeps_high_bytes(image: Image.Image) -> bool:
+    """Returns whether it is a 16-bit colour image, yet unloaded, of whose values Pillow keeps the high byte."""
+    return not image.mode.startswith("I") and any(re.search(";16[BLN]", str(t[3])) for t in getattr(image, "tile", ()))
+
+
+def _is_32_bit(image: Image.Image) -> bool:
+    return getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE) == (32,)
+
+
+def _deep_peak(encoded: bytes) -> int | None:
+    image = Image.open(io.BytesIO(encoded))
+    if _keeps_high_bytes(image):
+        return int(np.asarray(image.convert("RGB")).max()) * 257
+    if not image.mode.startswith("I"):
+        return None
+    peak = int(np.asarray(image).max())
+    return None if _is_32_bit(image) and peak <= 255 else peak
+
+
+def decode(encoded: bytes, bit_depth: int | None = None) -> Tensor:
     """Returns upright 8-bit RGB, whatever the file's mode. Transparency lies on white."""
     image: Image.Image = Image.open(io.BytesIO(encoded))
+    if bit_depth not in (None, 16) and _keeps_high_bytes(image):
+        raise ValueError("data.bit_depth applies to grey images only, so this one needs converting to 8 bits")
     image.load()
-    is_32_bit = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE) == (32,)
+    is_32_bit = _is_32_bit(image)
     try:
         with warnings.catch_warnings(action="ignore"):
             ImageOps.exif_transpose(image, in_place=True)
@@ -166,18 +202,20 @@ def decode(encoded: bytes) -> Tensor:
     if image.mode == "F":
         raise ValueError("its pixels are floats, whose range is not known")
     if image.mode.startswith("I"):  # convert() would clip at 255 instead of scaling
-        image = Image.fromarray(_to_8_bits(np.asarray(image), is_32_bit))
+        image = Image.fromarray(_to_8_bits(np.asarray(image), bit_depth, is_32_bit))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return torch.from_numpy(np.array(image if image.mode == "RGB" else image.convert("RGB")))
 
 
-def _to_8_bits(pixels: np.ndarray, is_32_bit: bool) -> np.ndarray:
-    """Scales 16-bit files by their whole range. 32-bit ones are arrays saved as they were, of 8- or 16-bit values."""
+def _to_8_bits(pixels: np.ndarray, bit_depth: int | None, is_32_bit: bool) -> np.ndarray:
+    """32-bit files are arrays saved as they were, of 8- or 16-bit values."""
     low, high = int(pixels.min()), int(pixels.max())
-    if low < 0 or high > 65535:
-        raise ValueError(f"its pixels run from {low} to {high}, and their full range is not known")
-    return (pixels if is_32_bit and high <= 255 else (pixels / 257).round()).astype(np.uint8)
+    top = 2 ** (bit_depth or (8 if is_32_bit and high <= 255 else 16)) - 1
+    if low < 0 or high > top:
+        known = f"data.bit_depth allows 0 to {top}" if bit_depth else "their full range is not known"
+        raise ValueError(f"its pixels run from {low} to {high}, and {known}")
+    return (pixels / (top / 255)).round().astype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -198,11 +236,30 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Source:
-    """A data set as it is stored."""
+class Labelled:
+    """One split as it is stored. Its labels count in its own `classes`."""
 
+    split: Split
     classes: list[str]
-    train: Split
-    val: Split | None
-    val_name: str = "test"
+    is_typed: bool = False  # the classes are whatever the rows hold, so one may be a slip or stand for no label
     empty_folders: dict[str, Path] = field(default_factory=dict)  # by class; an error only if that class is kept
+    missing_files: list[str] = field(default_factory=list)
+
+    @classmethod
+    def by_name(cls, images: Images, labels: Iterable[str], classes: list[str], is_typed: bool = False) -> "Labelled":
+        label_of = {name: label for label, name in enumerate(classes)}
+        return cls(Split.whole(images, [label_of[name] for name in labels]), classes, is_typed)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set as it is stored: its splits by their own names. One that the run does not use is never read."""
+
+    root: Path
+    splits: Mapping[str, Callable[[], Labelled]]
+    is_typed: bool = False  # the names are a table's, so an unknown one may be a slip
+    within: str | None = None  # a folder that its table divides, and that `data.train_split` may name
+
+    @classmethod
+    def of_arrays(cls, root: Path, classes: list[str], train: Split, test: Split) -> "Source":
+        return cls(root, {"train": lambda: Labelled(train, classes), "test": lambda: Labelled(test, classes)})

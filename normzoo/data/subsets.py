@@ -1,19 +1,12 @@
 """Subsets and held-out splits. They depend on `data.subset_seed`, never on the run's seed."""
 
 import zlib
-from dataclasses import replace
 
 import numpy as np
 
 from ..errors import UserError
 from .class_lists import stable_generator
 from .images import Split
-
-
-def keep_classes(split: Split, kept: list[int]) -> Split:
-    """Relabels from 0, in the order of `kept`, which is sorted."""
-    subset = split.take(np.isin(split.labels, kept))
-    return replace(subset, labels=np.searchsorted(kept, subset.labels))
 
 
 def _ranks(split: Split, classes: list[str], seed: int) -> np.ndarray:

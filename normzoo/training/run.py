@@ -29,6 +29,7 @@ from .recorder import RunRecorder
 from .resolve import Plan
 from .signals import stop_requests
 from .state import TrainState
+from .trained_on import check_pretrained, save_trained_on
 from .validation import Validator
 
 
@@ -56,6 +57,7 @@ def train(
     data = _load_on_every_rank(config.data, load, accelerator)
     if config.diffusion is None and len(data.classes) < 2:
         raise UserError(f"A classifier needs two classes or more, but the data has only {data.classes[0]!r}.")
+    trained_on = check_pretrained(plan, data.record(), data.val_keys) + data.train_keys
     plan = plan.for_data(len(data.train))
     record = plan.inputs_record(data.record())
     _check_ranks_agree(plan, record, ranks)
@@ -77,6 +79,7 @@ def train(
             if summary.status != "diverged" and not ranks.first_does(lambda: folder.has_model):
                 _export_again(recorder, data, summary)
         else:
+            ranks.first_does(lambda: save_trained_on(folder, trained_on))
             _restore(recorder, replay)
             announce(recorder, plan, data)
             summary = _run_and_record(recorder, data)

@@ -38,7 +38,7 @@ class Cifar:
         train, test = (
             self._split([folder / (name + suffix) for name in files]) for files in (self.train_files, (self.test_file,))
         )
-        return Source([as_text(name) for name in names], train, test)
+        return Source.of_arrays(root, [as_text(name) for name in names], train, test)
 
     def _locate(self, root: Path, config: DataConfig) -> tuple[Path, str]:
         for archive, suffix in ((self.python, ""), (self.binary, ".bin")):

@@ -17,4 +17,5 @@ def load_digits(root: Path, config: DataConfig) -> Source:
     pixels = torch.from_numpy((digits.images * (255 / 16)).round().astype(np.uint8))[..., None]
     everything = Split.whole(DecodedImages(pixels), digits.target)
     held_out = everything.rows % 5 == 0
-    return Source([str(digit) for digit in range(10)], everything.take(~held_out), everything.take(held_out))
+    classes = [str(digit) for digit in range(10)]
+    return Source.of_arrays(root, classes, everything.take(~held_out), everything.take(held_out))

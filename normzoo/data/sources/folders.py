@@ -2,145 +2,140 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
+
+import numpy as np
 
 from ...config.schema import DataConfig
 from ...errors import UserError
 from ...files import read_text
 from ...terminal import say
 from ..download import Archive, obtain
-from ..images import FileImages, Source, Split
-from .label_tables import FilesByClass, LabelTables
-from .layout import Layout, choose_val_folder, find_layout, without_wrapper
-from .listing import image_files, loose_images, refuse_dangling_link, split_word, subfolders
-from .table_rows import NoLabelsError
+from ..images import FileImages, Labelled, NoLabelsError, Source, Split
+from .label_tables import LabelTables, Splits
+from .layout import IMAGE_FOLDERS, check_are_classes, split_folders
+from .listing import PLAIN_NAMES, WHOLE, Folder, extension, refuse_dangling_link, role, some, training_name
+from .side_files import find_side_file
 
 _TINY_ANNOTATIONS = "val_annotations.txt"
 _KAGGLE_FOLDERS = ("ILSVRC", "Data", "CLS-LOC")
 
 
-def _class_folders(folder: Path, no_classes: Collection[Path] = ()) -> FilesByClass:
-    if loose := loose_images(folder):
-        raise UserError(
-            f"{folder / loose[0]} is in no class folder, like {len(loose) - 1} other images there. Each image belongs "
-            "in a folder named after its class, or needs a row in a CSV file of labels in or beside its folder. "
-            "If the folders in data.root are the classes, set data.train_split=. to say so."
-        )
-    passed_over: Counter[str] = Counter()
-    folders = {name: path for name, path in subfolders(folder).items() if path not in no_classes}
-    files = {name: list(image_files(path, f"{path.name}/", passed_over)) for name, path in folders.items()}
-    if passed_over:
-        kinds = ", ".join(
-            f"{count} {f'.{kind}' if kind else 'without extension'}" for kind, count in passed_over.items()
-        )
-        say(f"Files in {folder} that are not taken as images: {kinds}")
-    return files
+def _class_folders(folder: Folder) -> Labelled:
+    names, counts = list[str](), []
+    for inner in folder.folders.values():
+        prefix, images = os.path.relpath(inner.path, folder.path), inner.all_images()
+        names += [f"{prefix}/{image}" for image in images]
+        counts.append(len(images))
+    if not names:
+        raise NoLabelsError(f"{folder.path} holds no images in class folders. Fill or remove it.")
+    others = [path.name for inner in folder.folders.values() for each in inner.walk() for path in each.other_files]
+    if kinds := Counter(extension(name) for name in others if not name.endswith("_boxes.txt")):  # Tiny ImageNet's
+        listed = ", ".join(f"{count} {f'.{kind}' if kind else 'without extension'}" for kind, count in kinds.items())
+        say(f"Files in {folder.path} that are not taken as images: {listed}")
+    split = Split.whole(FileImages(folder.path, names), np.repeat(np.arange(len(counts)), counts))
+    empty = {name: inner.path for (name, inner), count in zip(folder.folders.items(), counts, strict=True) if not count}
+    return Labelled(split, list(folder.folders), empty_folders=empty)
 
 
-def _is_annotated(folder: Path) -> bool:
-    return (folder / _TINY_ANNOTATIONS).is_file() and (folder / "images").is_dir()
-
-
-def _annotated_files(folder: Path) -> FilesByClass:
+def _annotated(table: Path) -> Labelled:
     """Reads Tiny ImageNet's validation split: one folder of images, and a table of their classes."""
-    table = folder / _TINY_ANNOTATIONS
-    files: FilesByClass = {}
-    for fields in sorted(line.split() for line in read_text(table, 1 << 24).splitlines() if line.strip()):
-        if len(fields) < 2:
-            raise UserError(f"{table}: the line for {fields[0]} names no class.")
-        files.setdefault(fields[1], []).append(f"images/{fields[0]}")
-    return files
+    rows = sorted(line.split() for line in read_text(table, 1 << 24).splitlines() if line.strip())
+    if short := [fields[0] for fields in rows if len(fields) < 2]:
+        raise UserError(f"{table}: the line for {short[0]} names no class.")
+    labels = [fields[1] for fields in rows]
+    images = FileImages(table.parent, [f"images/{fields[0]}" for fields in rows])
+    return Labelled.by_name(images, labels, sorted(set(labels)))
 
 
-def _split(folder: Path, files: FilesByClass, classes: list[str]) -> Split:
-    """Labels come from the training classes, so a class that validation lacks shifts nothing."""
-    names = [name for class_name in classes for name in files.get(class_name, [])]
-    labels = [label for label, class_name in enumerate(classes) for _ in files.get(class_name, [])]
-    return Split.whole(FileImages(folder, names), labels)
+def _read(tables: LabelTables, name: str) -> Labelled:
+    folder = tables.folders[name]
+    if (folder.path / _TINY_ANNOTATIONS).is_file() and "images" in folder.folders:
+        return _annotated(folder.path / _TINY_ANNOTATIONS)
+    return tables.read(folder, name) if folder.images else _class_folders(folder)
 
 
-def _training_files(layout: Layout, tables: LabelTables) -> tuple[Path, FilesByClass, dict[str, Path]]:
-    """Returns the folder that the files' names start from, the files, and the class folders without any."""
-    parts = [without_wrapper(folder) for folder in layout.train]
-    if len(parts) == 1 and (tables.given or loose_images(parts[0])):
-        if labelled := tables.read_training(parts[0]):
-            return parts[0], labelled, {}
-        if tables.given:
-            raise UserError(f"data.labels: {tables.given} names none of the images in {parts[0]}.")
-    base = Path(os.path.commonpath(parts))
-    files: FilesByClass = {}
-    empty: dict[str, Path] = {}
-    for part in parts:
-        found = _annotated_files(part) if _is_annotated(part) else _class_folders(part, layout.splits)
-        if not found:
-            raise UserError(f"{part} holds no class folders. Expected train/<class>/<image> under data.root.")
-        prefix = "" if part == base else f"{part.relative_to(base)}/"
-        files |= {name: [prefix + image for image in images] for name, images in found.items()}
-        empty |= {name: part / name for name, images in found.items() if not images}
-    return base, dict(sorted(files.items())), empty
+def read_folder(path: Path, config: DataConfig) -> Labelled:
+    """Reads a folder by itself as one split."""
+    tables = LabelTables([], None, config)
+    tables.folders = {path.name: Folder(path)}
+    return _read(tables, path.name)
 
 
-def _validation_files(
-    root: Path, layout: Layout, tables: LabelTables, classes: list[str], config: DataConfig
-) -> tuple[Path, FilesByClass, str] | None:
-    """Returns the folder, files and name of the validation split, if there is one with labels."""
-    has_table, name = tables.is_used, config.val_split
-    folder = root / Path(name).expanduser() if name else choose_val_folder(layout)
-    if has_table and not (folder and os.path.lexists(folder) and (name or split_word(folder.name) == "val")):
-        train = without_wrapper(layout.train[0])  # tables may divide the images of one folder
-        for split in [name] if name else ["val"] if folder else ["val", "test"]:
-            if files := _table_files(tables, train, split, is_optional=split == "test" and not name):
-                return train, files, split
-    if folder is None:
-        return None
-    name, folder = folder.name, without_wrapper(folder)
-    is_optional = split_word(name) == "test" and not config.val_split  # test labels are often hidden
-    if _is_annotated(folder):
-        files = _annotated_files(folder)
-    elif loose_images(folder) and (has_table or not is_optional):
-        files = _table_files(tables, folder, name, is_optional)
-    else:
-        files = {}
-    if not files and is_optional and not subfolders(folder).keys() & set(classes):
-        return None
-    files = files or _class_folders(folder)
-    if not any(files.values()):
-        raise UserError(f"{folder} holds no images. Fill or remove it, or set data.holdout.")
-    return folder, files, name
+def load_folder(path: Path, config: DataConfig, is_published: bool = False) -> Source:
+    """The files that come with a published data set are known, and need no look."""
+    given = path / Path(config.labels).expanduser() if isinstance(config.labels, str) else None
+    root = Folder(_inside_kaggle_folders(path))
+    is_kaggle = root.path.absolute().parts[-3:] == _KAGGLE_FOLDERS
+    tables = LabelTables([root, Folder(root.path.absolute().parents[2])] if is_kaggle else [root], given, config)
+    has_table = bool(given) or any(role(name or "") == "train" for name in tables.near(root).values())
+    folders = tables.folders = split_folders(root, config, has_table)
+    splits: Splits = {name: cache(partial(_read, tables, name)) for name in folders}
+    name = training_name(folders, next((each for each in (WHOLE, config.train_split) if each in folders), None))
+    if name is None:
+        return Source(root.path, splits)
+
+    is_divided = any(role(other) in ("val", "test") for other in folders)
+    folder = _image_folder(folders[name]) if name == WHOLE != config.train_split else folders[name]
+    if (given or folder.images) and (found := tables.read_training(folder, name)):
+        table, own = found
+        others = tables.named_after_splits(folder)
+        # Beside `train.csv`, a `test.csv` without labels lists other images. Beside `labels.csv`, it may not.
+        has_others = bool(others) and (WHOLE not in own or any(map(_has_labels, others.values())))
+        if not (is_divided or len(own) > 1 or has_others) and config.split_column is None:
+            _refuse_side_files(root, folder, tables, table)
+        splits = {other: read for other, read in splits.items() if other != name} | others | own
+        return Source(root.path, splits, len(own) > 1 or bool(others), within=None if name in own else name)
+
+    keys = [key for key in ("label_column", "split_column") if getattr(config, key)]
+    if keys and not any(other.peek().images for other in folders.values()):
+        raise UserError(f"data.{keys[0]} has no effect: the labels in {root.path} come from no table.")
+    folder = folders[name]
+    are_buckets = all(inner.isdecimal() and len(inner) > 3 for inner in folder.folders)  # as 00000, 00001
+    if config.labels is None and not (folder.images or is_published) and (are_buckets or not is_divided):
+        _refuse_side_files(root, folder, tables, None)
+    if name == WHOLE != config.train_split and not folder.images:
+        check_are_classes(folder)
+    return Source(root.path, splits)
 
 
-def _table_files(tables: LabelTables, folder: Path, split: str, is_optional: bool) -> FilesByClass:
+def _image_folder(root: Folder) -> Folder:
+    """Returns the folder that a table's paths start from: `images`, or the only one with images, or the root."""
+    filled = {name: folder for name, folder in root.folders.items() if folder.holds_images()}
+    found = [folder for name, folder in filled.items() if name.lower() in IMAGE_FOLDERS]
+    found = found or ([] if root.images else list(filled.values()))
+    return found[0] if len(found) == 1 else root
+
+
+def _has_labels(read: Callable[[], Labelled]) -> bool:
     try:
-        return tables.read_validation(folder, split)
+        return bool(read())
     except NoLabelsError:
-        if is_optional:
-            return {}
-        raise
+        return False
 
 
-def load_folder(root: Path, config: DataConfig) -> Source:
-    given_root, root = root, _inside_kaggle_folders(root)
-    is_kaggle = root.absolute().parts[-3:] == _KAGGLE_FOLDERS
-    tables = LabelTables(given_root, [root, root.absolute().parents[2]] if is_kaggle else [root], config)
-    layout = find_layout(root, config, tables)
-    train_folder, train_files, empty = _training_files(layout, tables)
-    classes = list(train_files)
-    train = _split(train_folder, train_files, classes)
-    if config.holdout and not config.val_split:
-        found = None
-    elif not (found := _validation_files(root, layout, tables, classes, config)) and layout.splits:
-        others = ", ".join(folder.name for folder in layout.splits)
-        say(f"No labelled validation folder was recognised among: {others}. Name one with data.val_split.")
-    if config.label_column and not tables.is_used:
-        raise UserError(f"data.label_column has no effect: the labels in {root} come from no table.")
-    if found is None:
-        return Source(classes, train, None, empty_folders=empty)
-    val_folder, val_files, val_name = found
-    strangers = sorted({name for name, images in val_files.items() if images} - set(classes))
-    if strangers and not isinstance(config.classes, str | list):  # a list leaves them out anyway
-        raise UserError(f"{val_folder} has the class {strangers[0]!r}, which the training set lacks.")
-    return Source(classes, train, _split(val_folder, val_files, classes), val_name, empty)
+def _refuse_side_files(root: Folder, folder: Folder, tables: LabelTables, used: Path | None) -> None:
+    """Stops at a file that may divide the images or, if no table is `used`, label them."""
+    places = [folder, root, *(inner.peek() for inner in root.folders.values() if not inner.holds_images())]
+    if root.path.name.lower() in IMAGE_FOLDERS:
+        above = Folder(root.path.absolute().parent).peek()
+        places += [above, *(inner.peek() for inner in above.folders.values() if not inner.holds_images())]
+    paths = [path for place in places for path in place.other_files if path != used]
+    found = find_side_file(paths, partial(tables.index, folder), labels_too=not used)
+    inside = {each for inner in folder.folders.values() for each in inner.peek().folders if each.lower() in PLAIN_NAMES}
+    if found and used:
+        raise UserError(
+            f"{found} may divide the images into splits, but is not read. Give {used.name} a column called "
+            "split, or set data.split_column=false to train on all its rows."
+        )
+    if found or (len(inside) > 1 and not used):
+        raise UserError(
+            f"{found or f'The subfolders {some(sorted(inside))} in {folder.path}'} may give the images' splits or "
+            "labels, which the folders alone do not. Name a CSV file or a list of the training images with "
+            "data.labels, or set data.labels=false to take the folders as classes and train on all their images."
+        )
 
 
 def _inside_kaggle_folders(root: Path) -> Path:
@@ -158,7 +153,7 @@ def _holds_imagenet_classes(folder: Path) -> bool:
 def load_imagenet(root: Path, config: DataConfig) -> Source:
     for folder in (root / "imagenet", root):
         if _holds_imagenet_classes(folder):
-            return load_folder(folder, config)
+            return load_folder(folder, config, is_published=True)
     raise UserError(
         f"ImageNet is not in {root}, and its licence rules out downloading it for you. Put it in "
         f"{root / 'imagenet'} as train/<wnid>/*.JPEG and val/<wnid>/*.JPEG or as Kaggle ships it, "
@@ -170,10 +165,10 @@ def load_archived_folder(archive: Archive, root: Path, config: DataConfig) -> So
     """Loads a data set that comes as an archive. `root` holds the archive's folder, or is that folder."""
     is_tiny_itself = archive is TINY_IMAGENET and (root / "val" / _TINY_ANNOTATIONS).is_file()
     if root.name == archive.folder or is_tiny_itself:
-        return load_folder(root, config)
+        return load_folder(root, config, is_published=True)
     folder = root / archive.folder
     refuse_dangling_link(folder)
-    return load_folder(folder if folder.exists() else obtain(archive, root, config), config)
+    return load_folder(folder if folder.exists() else obtain(archive, root, config), config, is_published=True)
 
 
 def _imagenette(folder: str, md5: str) -> Archive:

@@ -4,6 +4,7 @@ import json
 import tarfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ...config.schema import DataConfig
 from ...errors import UserError
 from ...files import read_text, replacing
 from ..images import Source
+from .columns import MOST_SPLITS
 from .listing import extension, is_image_name, is_litter, normal_name
 from .shards import Shard, cache_path, distinct_names, load_shards
 
@@ -19,6 +21,7 @@ _LABEL_EXTENSIONS = ("cls", "cls2", "class", "label", "json")
 _LABEL_KEYS = ("label", "cls", "class")
 _NAME_FILES = ("classnames.txt", "classes.txt")
 _UNLABELLED = -1
+_COLUMN = "column:"
 
 
 def load_webdataset(root: Path, config: DataConfig) -> Source:
@@ -36,18 +39,19 @@ def _read_shard(path: Path) -> Shard:
     try:
         index = cache_path(path, "webdataset", ".npz")
         if not index.exists():
-            offsets, sizes, file_names, labels = _scan(path)
             index.parent.mkdir(parents=True, exist_ok=True)
             with replacing(index) as partial, partial.open("wb") as stream:
-                np.savez(stream, offsets=offsets, sizes=sizes, file_names=file_names, labels=labels)
+                np.savez(stream, **_scan(path))
         with np.load(index) as arrays:
-            return Shard(path, path, arrays["offsets"], arrays["sizes"], arrays["file_names"], arrays["labels"], None)
+            offsets, sizes, names, labels = (arrays[key] for key in ("offsets", "sizes", "file_names", "labels"))
+            columns = {key.removeprefix(_COLUMN): arrays[key] for key in arrays if key.startswith(_COLUMN)}
+            return Shard(path, path, offsets, sizes, names, labels, None, columns)
     except (OSError, ValueError, tarfile.TarError) as error:
         raise UserError(f"Cannot read {path}: {error}.") from None
 
 
-def _scan(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Returns each image's offset, size, name and label."""
+def _scan(path: Path) -> dict[str, Any]:
+    """Returns each image's offset, size, name and label, and what may mark its split."""
     images: dict[str, tarfile.TarInfo] = {}
     label_files: dict[str, dict[str, tarfile.TarInfo]] = {}
     with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
@@ -70,26 +74,32 @@ def _scan(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
             raise ValueError("it is cut off or damaged")
         if lost := [key for key, files in label_files.items() if key not in images and set(files) != {"json"}]:
             raise ValueError(f"the sample {lost[0]} has a label but no image")
-        labels = [_label(tar, label_files.get(key, {})) for key in images]
+        samples = [_read_sample(tar, label_files.get(key, {})) for key in images]
+    labels = [label for label, _ in samples]
     if _UNLABELLED in labels and set(labels) != {_UNLABELLED}:
         raise ValueError(f"the sample {list(images)[labels.index(_UNLABELLED)]} has no label")
-    return (
-        np.array([member.offset_data for member in images.values()], dtype=np.int64),
-        np.array([member.size for member in images.values()], dtype=np.int64),
-        np.array([normal_name(str(Path(m.name))).encode(errors="replace") for m in images.values()], dtype=np.bytes_),
-        np.array(labels),
-    )
+    names = [normal_name(str(Path(member.name))) for member in images.values()]
+    columns = {key: [f.get(key, "") for _, f in samples] for key in {key for _, f in samples for key in f}}
+    columns["folder"] = [name.rpartition("/")[0].partition("/")[0] for name in names]
+    if len(set(zip(columns["folder"], labels, strict=True))) == len(set(labels)):  # they are class folders
+        del columns["folder"]
+    return {
+        "offsets": np.array([member.offset_data for member in images.values()], dtype=np.int64),
+        "sizes": np.array([member.size for member in images.values()], dtype=np.int64),
+        "file_names": np.array([name.encode(errors="replace") for name in names], dtype=np.bytes_),
+        "labels": np.array(labels),
+    } | {_COLUMN + key: np.array(cells) for key, cells in columns.items() if len(set(cells)) <= MOST_SPLITS}
 
 
-def _label(tar: tarfile.TarFile, files: dict[str, tarfile.TarInfo]) -> int | str:
-    kind = next((kind for kind in _LABEL_EXTENSIONS if kind in files), None)
-    if kind is None or (stream := tar.extractfile(files[kind])) is None:
-        return _UNLABELLED
-    label = stream.read().decode("utf-8-sig").strip()
-    if kind == "json":
-        fields = json.loads(label)
-        value = next((fields[key] for key in _LABEL_KEYS if key in fields), None) if type(fields) is dict else None
-        if not isinstance(value, int | str | None):
-            raise ValueError(f"the label in {files[kind].name} is no class number or name")
-        label = "" if value is None else str(value)
-    return int(label) if label.removeprefix("-").isdecimal() else label or _UNLABELLED
+def _read_sample(tar: tarfile.TarFile, files: dict[str, tarfile.TarInfo]) -> tuple[int | str, dict[str, str]]:
+    """Returns its label, and the other fields of its JSON file."""
+    streams = {kind: tar.extractfile(files[kind]) for kind in _LABEL_EXTENSIONS if kind in files}
+    texts = {kind: stream.read().decode("utf-8-sig").strip() for kind, stream in streams.items() if stream}
+    fields = json.loads(texts.pop("json", "{}"))
+    fields = fields if isinstance(fields, dict) else {}
+    value = next(iter([*texts.values(), *(fields[key] for key in _LABEL_KEYS if key in fields)]), None)
+    if not isinstance(value, int | str | None):
+        raise ValueError(f"the label in {files['json'].name} is no class number or name")
+    label = "" if value is None else str(value)
+    others = {k: str(v) for k, v in fields.items() if k not in _LABEL_KEYS and isinstance(v, int | float | str)}
+    return int(label) if label.removeprefix("-").isdecimal() else label or _UNLABELLED, others
