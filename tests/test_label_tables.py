@@ -87,6 +87,8 @@ def test_unlabelled_test_images_get_neither_training_labels_nor_a_sample_submiss
         ("file,label", "0.png,dog", "line 7: '0.png' has another label"),
         ("file,label", "5.png,", "line 7: '5.png' has no label"),
         ("file,label", "5.png,Cat", "both 'Cat' and 'cat'"),
+        ("file,label", "5.png,cat.", "both 'cat' and 'cat.'"),
+        ("file,label", "5.png,ｃａｔ", "both 'cat' and 'ｃａｔ'"),
         ("file,label", "5.png,cat,dog", "line 7: it has more than 2 cells"),
         ("file,kind,age", "5.png,cat,3", "data.label_column"),
     ],

@@ -80,6 +80,13 @@ def test_a_file_that_may_divide_a_table(name, text):
     assert len(load(split_column=False).train) == 9
 
 
+@pytest.mark.parametrize("text", ["", "id,label\n0.0,a\n1.0,b\n"])
+def test_a_table_that_names_no_image(text):
+    (fill(Path(), "images") / "labels.csv").write_text(text)
+    with pytest.raises(UserError, match=r"names none of the images.*data\.labels=false"):
+        load()
+
+
 def test_a_tables_paths_give_the_splits():
     fill(Path("set"), "x/train/a", "x/train/b", "x/test/a", "x/test/b")
     rows = [f"{path.as_posix()},{path.parent.name}\n" for path in Path("set").rglob("*.png")]

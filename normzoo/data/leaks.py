@@ -10,7 +10,7 @@ from ..config.schema import DataConfig
 from ..errors import UserError
 from ..terminal import say
 from .fingerprints import UNREADABLE, Hashed
-from .images import EncodedImages, Split
+from .images import DecodedImages, EncodedImages, Split
 
 _WORTH_A_NOTE = 0.01
 
@@ -25,8 +25,11 @@ class ImageKeys:
 
     @classmethod
     def of(cls, hashed: Hashed, loaded: Split) -> "ImageKeys":
-        rows = [] if isinstance(loaded.images, EncodedImages) else loaded.rows[:: hashed.stride].tolist()
-        of_pixels = [hashlib.sha256(loaded.images.read(row).contiguous().numpy().data).digest() for row in rows]
+        images, rows = loaded.images, loaded.rows[:: hashed.stride].tolist()
+        # An array is quicker to index than a tensor.
+        read = images.pixels.numpy().__getitem__ if isinstance(images, DecodedImages) else images.read
+        rows = [] if isinstance(images, EncodedImages) else rows
+        of_pixels = [hashlib.sha256(np.ascontiguousarray(read(row)).data).digest() for row in rows]
         columns = [b"".join(digest[:8] for digest in digests) for digests in (hashed.digests, of_pixels) if digests]
         keys = np.stack([np.frombuffer(column, dtype="<u8") for column in (columns[0], columns[-1])], axis=1)
         keys = keys[keys[:, 0] != int.from_bytes(UNREADABLE[:8], "little")]

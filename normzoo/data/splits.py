@@ -1,6 +1,7 @@
 """Chooses the training and validation splits among those that a reader found, and checks them."""
 
 import contextlib
+import unicodedata
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -155,8 +156,9 @@ def _check_labels(train: Labelled) -> None:
     for name in _present(train):
         if _is_no_label(name):
             raise UserError(f"{_example(train, name)} has the label {name!r}, which stands for none. {advice}")
+        key = unicodedata.normalize("NFKC", name).casefold().strip(".*`'\"").replace("_", " ")
         # Single letters are classes in both cases, as in EMNIST.
-        if len(name) > 1 and (other := spelling.setdefault(name.casefold(), name)) != name:
+        if len(key) > 1 and (other := spelling.setdefault(key, name)) != name:
             raise UserError(f"The training set has both {other!r} and {name!r} as labels. {advice}")
 
 

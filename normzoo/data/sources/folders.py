@@ -89,6 +89,11 @@ def load_folder(path: Path, config: DataConfig, is_published: bool = False) -> S
         splits = {other: read for other, read in splits.items() if other != name} | others | own
         return Source(root.path, splits, len(own) > 1 or bool(others), within=None if name in own else name)
 
+    if folder.images and len(folders[name].folders) == 1 and (unread := tables.near(folder)):
+        raise UserError(
+            f"{some(unread)} names none of the images in {folder.path}. Mend it, or set data.labels=false if they "
+            "are all of one class."
+        )
     keys = [key for key in ("label_column", "split_column") if getattr(config, key)]
     if keys and not any(other.peek().images for other in folders.values()):
         raise UserError(f"data.{keys[0]} has no effect: the labels in {root.path} come from no table.")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ class ImageIndex:
             for form in ((False, False), (False, True), (True, False), (True, True))[: 4 if by_name else 2]:
                 if len(waiting):
                     places = self._places(*form)
-                    found[waiting] = [places.get(path, ABSENT) for path in paths[waiting]]
+                    found[waiting] = np.fromiter(map(places.get, paths[waiting], repeat(ABSENT)), int, len(waiting))
                     waiting = waiting[found[waiting] == ABSENT]
             paths[waiting], by_name = [path.partition("/")[2] for path in paths[waiting]], False
             waiting = waiting[paths[waiting] != ""]
