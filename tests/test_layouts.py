@@ -37,6 +37,7 @@ def folders(text):
         ("bus,train heldout/bus,train", {"val_split": "heldout"}, (["bus", "train"], 10, 10, "heldout")),
         ("train/cat,dog val", {"holdout": 2}, (PETS, 8, 2, "holdout")),
         ("train/cat,dog val/cat,dog,eel", {"classes": PETS}, (PETS, 10, 10, "val")),
+        ("train,train_small,test/cat,dog", {}, (PETS, 10, 10, "test")),
         ("train,dev,test/cat,dog", {}, (PETS, 10, 10, "dev")),
         ("train,val,train_val/cat,dog", {}, (PETS, 10, 10, "val")),
         ("train/cat,dog test,unlabelled", {}, (PETS, 9, 1, "holdout")),

@@ -119,7 +119,10 @@ def test_class_lists_and_credits_beside_class_folders_are_harmless():
     fill(Path(), *AB)
     for name, text in (("labels.json", '{"0": "a", "1": "b"}'), ("LICENSE.txt", "a/0.png by Ann"), ("train.py", "")):
         Path(name).write_text(text)
-    assert load().classes == AB
+    Path("run").mkdir()
+    Path("run/config.yaml").touch()
+    Path("run/data.json").write_text('{"skipped": ["a/0.png"]}')
+    assert load(classes=AB).classes == AB
 
 
 def png(seed, dtype=np.uint8, top=256):

@@ -103,8 +103,8 @@ def _default_validation(
     unknown = [name for name in others if name not in candidates["val"] + candidates["test"]]
     if source.is_typed:  # a slip would drop rows from any split
         unknown = [] if config.train_split and (config.holdout or candidates["val"]) else unknown
-    elif config.holdout or candidates["val"]:
-        unknown = []
+    else:  # only one that may be meant for validation matters
+        unknown = [] if config.holdout or candidates["val"] else [name for name in unknown if role(name) != "train"]
     if unknown := [name for name in unknown if source.is_typed or _read_if_usable(source, name, train)]:
         raise UserError(
             f"The split {unknown[0]!r} is not understood in {_describe(source)}. Name the one to validate on with "

@@ -11,6 +11,7 @@ import numpy as np
 from ...config.schema import DataConfig
 from ...errors import UserError
 from ...files import read_text
+from ...runs.trials import is_run
 from ...terminal import say
 from ..download import Archive, obtain
 from ..images import FileImages, Labelled, NoLabelsError, Source, Split
@@ -127,6 +128,7 @@ def _refuse_side_files(root: Folder, folder: Folder, tables: LabelTables, used: 
     if root.path.name.lower() in IMAGE_FOLDERS:
         above = Folder(root.path.absolute().parent).peek()
         places += [above, *(inner.peek() for inner in above.folders.values() if not inner.holds_images())]
+    places = [place for place in places if not is_run(place.path)]  # its records may name images
     paths = [path for place in places for path in place.other_files if path != used]
     found = find_side_file(paths, partial(tables.index, folder), labels_too=not used)
     inside = {each for inner in folder.folders.values() for each in inner.peek().folders if each.lower() in PLAIN_NAMES}

@@ -81,7 +81,7 @@ def _scan(path: Path) -> dict[str, Any]:
     names = [normal_name(str(Path(member.name))) for member in images.values()]
     columns = {key: [f.get(key, "") for _, f in samples] for key in {key for _, f in samples for key in f}}
     columns["folder"] = [name.rpartition("/")[0].partition("/")[0] for name in names]
-    if len(set(zip(columns["folder"], labels, strict=True))) == len(set(labels)):  # they are class folders
+    if 1 < len(set(columns["folder"])) == len(set(zip(columns["folder"], labels, strict=True))):  # class folders
         del columns["folder"]
     return {
         "offsets": np.array([member.offset_data for member in images.values()], dtype=np.int64),
