@@ -66,3 +66,5 @@ def test_eval_refuses_other_data_that_holds_the_runs_training_images(cli):
     for old, new in (("train", "val"), ("val", "train")):
         Path("set", old).rename(Path("other", new))
     assert "run trained on" in cli("eval", "run", "--data.root=other", code=2)
+    Path("run/trained_on.npz").unlink()
+    assert "may have trained on" in cli("eval", "run", "--data.root=other", code=2)

@@ -34,7 +34,7 @@ def _read_trained_on(folder: RunFolder, config: DataConfig, record: dict[str, An
     for root in (stored.root, config.root):  # it may have moved
         with contextlib.suppress(UserError):
             data = load_data(stored.model_copy(update={"root": root, "download": False, "max_overlap": 1.0}))
-            if data.classes == then["classes"]:
+            if are_same_images([then, data.record()]):
                 return data.train_keys
     if config.max_overlap < 1 and set(then["classes"]) & set(record["classes"]):
         raise UserError(
