@@ -68,3 +68,10 @@ def test_eval_refuses_other_data_that_holds_the_runs_training_images(cli):
     assert "run trained on" in cli("eval", "run", "--data.root=other", code=2)
     Path("run/trained_on.npz").unlink()
     assert "may have trained on" in cli("eval", "run", "--data.root=other", code=2)
+
+
+def test_a_comparison_is_refused_before_its_first_trial(cli):
+    cli(*train_arguments("first"))
+    question = ["--config=quickstart", "--model.pretrained=first", "--vary", "optim.weight_decay=0,0.1", "--out=out"]
+    assert "first trained on" in cli("compare", *question, code=2)
+    assert not Path("out/trials").exists()

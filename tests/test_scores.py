@@ -54,7 +54,7 @@ def grey_images(**counts):
             Path("grey", split, str(label)).mkdir(parents=True)
             for index in range(size):
                 Image.new("L", (4, 4), 128).save(f"grey/{split}/{label}/{index}.bmp")
-    data = ["--data.name=folder", "--data.root=grey", "--data.val_size=none"]
+    data = ["--data.name=folder", "--data.root=grey", "--data.val_size=none", "--data.max_overlap=1"]
     return [*data, "--model.img_size=4", "--model.embed_dim=8", "--model.depth=1", "--monitor.every=off"]
 
 

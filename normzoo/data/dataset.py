@@ -46,6 +46,10 @@ class Data:
     train_keys: ImageKeys = field(default_factory=ImageKeys)
     val_keys: ImageKeys = field(default_factory=ImageKeys)
 
+    def outline(self) -> tuple[dict[str, Any], ImageKeys]:
+        """Returns what a sweep checks its trials against, without the images."""
+        return self.record(), self.val_keys
+
     def record(self) -> dict[str, Any]:
         """Returns it as `data.json` holds it."""
         return {

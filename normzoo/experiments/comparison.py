@@ -14,6 +14,7 @@ import yaml
 from ..config.layers import ARM, Layer, as_overrides
 from ..config.schema import DataConfig
 from ..data.dataset import load_data
+from ..data.leaks import ImageKeys
 from ..errors import UserError
 from ..files import write_text
 from ..reports.analysis import Analysis, read_analysis
@@ -60,7 +61,7 @@ class ComparisonRun:
         self.question, self.out, self.workers, self.plan_only = question, out, workers, plan_only
         self.statuses = Counter[str]()
         self._fixed = dict(question.fixed)
-        self._data_records: dict[str, dict[str, Any]] = {}
+        self._data_records: dict[str, tuple[dict[str, Any], ImageKeys]] = {}
         self._checked: dict[str, Built] = {}
         self._over_budget = set[TrialKey]()
 
@@ -181,9 +182,9 @@ class ComparisonRun:
     def _cells(self, keys: list[TrialKey]) -> list[Layer]:
         return [self.arms[key.arm].cell(key.choice, key.seed) for key in keys]
 
-    def _data_record(self, config: DataConfig) -> dict[str, Any]:
+    def _data_record(self, config: DataConfig) -> tuple[dict[str, Any], ImageKeys]:
         if (key := config.model_dump_json()) not in self._data_records:
-            self._data_records[key] = load_data(config).record()
+            self._data_records[key] = load_data(config).outline()
         return self._data_records[key]
 
     def _sweep_file(self, cells: list[Layer]) -> dict[str, Any]:

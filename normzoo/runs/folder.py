@@ -22,7 +22,8 @@ from .records import FORMAT_VERSION, Summary
 _LOCK = ".lock"
 # These may differ on resume: they change where a run reads and what it reports, or at most its rounding.
 _MAY_CHANGE_ON_RESUME = re.compile(
-    r"(log|monitor)\..*|data\.(root|download|mirror|cache|workers|train_split|labels)|diffusion\.(?!objective).*"
+    r"(log|monitor)\..*|diffusion\.(?!objective).*|data\.(root|download|mirror|cache|workers|max_overlap)"
+    r"|data\.(train_split|val_split|split_column|labels)"  # the fingerprints tell whether the images are the same
     r"|train\.(threads|compile|graph|grad_checkpointing|eval_every|checkpoint_(every|minutes)|keep_checkpoints)"
 )
 

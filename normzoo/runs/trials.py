@@ -51,9 +51,9 @@ class TrialRecord:
 
 
 def changes_result(key: str) -> bool:
-    return key in ("monitor.stop_collapsed_after", "data.train_split", "data.labels") or not (
-        may_change_on_resume(key) or key == "applied_preset"
-    )
+    chooses_images = key in ("data.train_split", "data.val_split", "data.split_column", "data.labels")
+    is_free = may_change_on_resume(key) or key == "applied_preset"
+    return chooses_images or key == "monitor.stop_collapsed_after" or not is_free
 
 
 def settings(config: Mapping[str, Any]) -> dict[str, Any]:

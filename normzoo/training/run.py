@@ -175,7 +175,8 @@ def _export_again(recorder: RunRecorder, data: Data, summary: Summary) -> None:
         return
     recorder.state.load(ranks.all_do(lambda: read_checkpoint(path)))
     _export(recorder, data)
-    say(f"It had lost its model, which is now exported again from {path.name}.")
+    if folder.has_model:
+        say(f"It had lost its model, which is now exported again from {path.name}.")
 
 
 def _write_report(folder: RunFolder) -> None:

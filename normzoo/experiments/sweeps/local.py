@@ -31,7 +31,7 @@ def run_sweep(
     started = time.monotonic()
     plan = SweepPlan(sweep, overrides, out, workers)
     if not dry_run:
-        plan.check_data(lambda config: load_data(config).record())
+        plan.check_data(lambda config: load_data(config).outline())
     trials = plan.trials[shard or slice(None)]
     waiting = [trial for trial in trials if _status(trial) not in ENDED]
     if dry_run:

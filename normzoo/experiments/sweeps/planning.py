@@ -14,6 +14,7 @@ from ...config.plugins import find_plugins, pack_plugins
 from ...config.schema import ALTERNATIVES, WARMUP_KEYS, Config, DataConfig
 from ...config.values import is_null
 from ...data.dataset import Data
+from ...data.leaks import ImageKeys
 from ...errors import UserError
 from ...runs.fingerprints import fingerprints
 from ...runs.folder import RunFolder, differences
@@ -22,6 +23,7 @@ from ...terminal import with_progress
 from ...training import hardware
 from ...training.resolve import Built, Plan, check_proxies_differ, is_refusal, resolve
 from ...training.run import train
+from ...training.trained_on import check_pretrained
 from .packing import trials_at_a_time
 from .sweep_file import Cell, SweepFile
 from .workers import Ending
@@ -188,8 +190,8 @@ class SweepPlan:
                 record = replace(trial.record, warmup_steps=schedule.warmup_steps)
                 self.trials[index] = replace(trial, record=record, steps=schedule.steps)
 
-    def check_data(self, load: Callable[[DataConfig], dict]) -> None:
-        """Checks the trials against their data, whose record `load` gives, and settles what depends on its size."""
+    def check_data(self, load: Callable[[DataConfig], tuple[dict, ImageKeys]]) -> None:
+        """Checks the trials against their data, whose outline `load` gives, and settles what depends on its size."""
         records: dict[tuple[object, ...], dict] = {}
         sizes: dict[Path, int] = {}
         for index, trial in enumerate(self.trials):
@@ -197,7 +199,9 @@ class SweepPlan:
             weights = config.model.pretrained and (source.name, source.weights_file)
             key = (config.data.model_dump_json(), weights, trial.plan.code.fingerprint)
             if key not in records:
-                records[key] = trial.plan.inputs_record(load(config.data))
+                record, val_keys = load(config.data)
+                check_pretrained(trial.plan, record, val_keys)
+                records[key] = trial.plan.inputs_record(record)
             trial.folder.check_same_inputs(fingerprints(records[key]))
             self.trials[index] = replace(trial, record=replace(trial.record, fingerprints=fingerprints(records[key])))
             sizes[trial.folder.path] = records[key]["train_images"]
