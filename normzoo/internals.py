@@ -11,6 +11,7 @@ from timm.models._features import feature_take_indices
 from timm.models._hub import save_for_hf
 from timm.models._input import update_model_args, update_model_input_size
 from timm.models._registry import _model_entrypoints
+from timm.optim.muon import _COEFFICIENTS as NS_COEFFICIENTS
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
 from torch.nn.modules.conv import _ConvNd as AnyConv
@@ -18,6 +19,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm as AnyInstanceNorm
 from torch.utils._pytree import tree_map_only
 
 __all__ = [
+    "NS_COEFFICIENTS",
     "AnyBatchNorm",
     "AnyConv",
     "AnyInstanceNorm",
@@ -29,7 +31,7 @@ __all__ = [
 ]
 
 traceable_assert = torch._assert
-foreach_copy_ = torch._foreach_copy_
+foreach_add_, foreach_copy_, foreach_mul_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_mul_
 
 
 def foreach_lerp_(starts: list[Tensor], ends: list[Tensor], weight: Tensor) -> None:

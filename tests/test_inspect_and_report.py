@@ -11,8 +11,6 @@ import torch
 from helpers import ROOT, read_metrics, train_arguments
 from PIL import Image
 
-from normzoo.config.schedule import Schedule
-from normzoo.experiments.forecast import RELIABILITY, bisect, miniature
 from normzoo.experiments.lr_range import read_ramp
 from normzoo.reports.figures import heat_map_figure, inspection_figure
 from normzoo.reports.runs import read_runs
@@ -48,8 +46,6 @@ def test_inspect_a_config_with_a_refused_variant_and_the_ramp(cli):
     assert "grow exponentially" in result["refused"]["norm=none"] and "Left out norm=none" in output
     assert variant["sharpness"] > 0 and variant["loss"] == pytest.approx(math.log(10), abs=0.3)
     assert 1e-4 < variant["lr_range"]["lowest_loss_at"] < variant["lr_range"]["breaks_at"] < 10
-    assert 1e-3 < variant["forecast"]["largest_stable_rate"] < variant["forecast"]["failed_at"] < 10
-    assert RELIABILITY in output
 
 
 @pytest.mark.parametrize("name", ["dit_micro_8_nz", "convnext_micro_nz", "cait_slim_patch8_32_nz", "resnet10t"])
@@ -84,25 +80,9 @@ def test_a_level_stream_is_not_drawn_as_its_rounding_errors(cli):
     assert low < 0.999 and high > 1.001
 
 
-@pytest.mark.parametrize("limit", [3e-4, 5e-3, 0.1, 4])
-def test_the_forecast_brackets_a_limit_within_about_twofold(limit):
-    result = bisect(lambda rate: rate <= limit)
-    assert limit / 2.06 < result["largest_stable_rate"] <= limit < result["failed_at"] < 2.06 * limit
-
-
-def test_a_limit_outside_the_forecasts_range_is_not_given_a_number():
-    assert bisect(lambda rate: False)["largest_stable_rate"] is None
-    assert bisect(lambda rate: True)["failed_at"] is None
-
-
-def test_a_miniature_keeps_the_schedules_shape_and_share_of_warmup():
-    schedule = Schedule(steps=1000, warmup_steps=200, steps_per_epoch=10, shape="linear", peak=1e-3, floor=0)
-    assert miniature(schedule, 10, peak=8) == pytest.approx([4, 8, 8, 7, 6, 5, 4, 3, 2, 1])
-
-
-def test_a_miniature_has_learned_only_if_it_ends_below_the_prior():
+def test_a_short_run_has_learned_only_if_it_ends_below_the_prior():
     def has_learned(losses, prior_losses):
-        detector = FailureDetector(Prior("guessing", 2, None, "loss", torch.ones(1)), 80, window=20)
+        detector = FailureDetector(Prior("guessing", 2, None, "loss", torch.ones(1)), 200)
         for loss, prior_loss in zip(losses, prior_losses, strict=True):
             detector.add(loss, prior_loss, 1.0, False)
         return detector.beats_prior({})

@@ -318,7 +318,7 @@ def test_a_users_loop_gets_a_history_warnings_a_post_mortem_and_a_report():
     post_mortem = monitor.post_mortem()
     assert {str(each.message) for each in warned} >= set(map(str, post_mortem.findings))
     assert (monitor.status, post_mortem.findings[0].step) == ("diverged", 21)
-    assert "model.norm=layernorm" in post_mortem.remedies
+    assert "there is no norm" in post_mortem.risks[0]
     page = normzoo.report(monitor, out="loop.html")
     assert post_mortem.lines("diverged")[0] in page.path.read_text() and page.figures.keys() == {"curves", "heat_maps"}
 

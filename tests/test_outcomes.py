@@ -52,8 +52,8 @@ def test_a_blow_up_stops_at_once_and_can_be_replayed(task, train, cli, monkeypat
     summary, output = train(task, "--model.norm=none", "--train.steps=200", "--train.checkpoint_every=20")
     post_mortem = summary["post_mortem"]
     assert (summary["status"], summary["val/loss"]) == ("diverged", None) and 45 < summary["step"] < 50
-    assert post_mortem["layer"].startswith("blocks.") and post_mortem["layer"] in output and "optim.lr" in output
-    assert "model.norm=layernorm" in post_mortem["remedies"] and "train.precision" not in output
+    assert post_mortem["layer"].startswith("blocks.") and post_mortem["layer"] in output
+    assert "there is no norm" in post_mortem["risks"][0] and "normzoo diagnose" in output
     assert post_mortem["last_good_checkpoint"] == "checkpoints/step-00000040.pt"
 
     cli(*shlex.split(output.partition("every step probed: normzoo ")[2]), "--out=again")

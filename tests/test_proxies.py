@@ -13,9 +13,8 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import normzoo
-from normzoo.config.layers import as_overrides
 from normzoo.config.loading import RECIPES, load_config, packaged
-from normzoo.experiments import coordinate_check, forecast
+from normzoo.experiments import coordinate_check
 from normzoo.reports.curves import Curve, Point
 from normzoo.reports.ladder import trend
 from normzoo.reports.ladder_report import _lr_trend
@@ -256,20 +255,3 @@ def test_a_ladders_report_compares_on_each_rung(cli):
     (note,) = (line for line in output.splitlines() if "the model is a proxy of vit, of width 16 for 64." in line)
     assert note.count("proxy=4") == 2 and "proxy=1" not in note
     assert len(sweep.figures["scale"].axes) == 4 and Path("sweep/report-scale.csv").is_file()
-
-
-@pytest.mark.parametrize(
-    ("config", "overrides", "expected"),
-    [
-        ("quickstart", {"model.embed_dim": 192}, (48, 150)),
-        ("quickstart", {"model.embed_dim": 192, "proxy": 1}, (192, 80)),
-        ("quickstart", {"model.embed_dim": 192, "proxy": 2}, (96, 80)),
-        ("quickstart", {"model.embed_dim": 192, "optim.name": "lamb"}, (192, 80)),
-        ("quickstart", {"model.embed_dim": 128}, (128, 80)),
-        ("dit_digits", {"model.embed_dim": 192, "model.patch_size": 8}, (192, 80)),
-    ],
-)
-def test_the_forecast_is_made_on_a_proxy_where_one_fits(config, overrides, expected, monkeypatch):
-    monkeypatch.setattr(forecast, "forecast", lambda plan, data, steps: (plan.meta_model().width, steps))
-    plan = resolve(*load_config(config, as_overrides(overrides | {"model.depth": 1})))
-    assert forecast.forecast_beside_ramp(plan, None, 200) == expected

@@ -6,8 +6,6 @@ import pandas as pd
 import pytest
 from helpers import ROOT
 
-from normzoo.experiments.forecast import RELIABILITY
-
 
 @pytest.fixture
 def script(monkeypatch):
@@ -46,16 +44,3 @@ def test_every_ladder_of_the_proxy_study_is_finished(script):
         for kind in designs.KINDS:
             assert ladders.next_trial(ladders.read_trials(name, kind), design.first_lr) is None, (name, kind)
     assert not pd.read_csv(designs.TRIALS).duplicated(["design", "kind", "lr", "seed"]).any()
-
-
-def test_the_forecasts_score_on_proxies_is_that_of_its_trials(script):
-    designs, ladders = script("designs"), script("ladders")
-    forecasts = pd.read_csv(designs.FORECASTS).pivot(index="design", columns="kind", values="lr")
-    truth = pd.Series(
-        {name: ladders.found(ladders.read_trials(name, "real")).largest_stable for name in designs.DESIGNS}
-    )
-    is_near = forecasts.div(truth, axis=0).apply(lambda ratios: ratios.between(0.5, 2))
-    classifiers = is_near[~is_near.index.str.startswith("dit")]
-    assert f"within 2× for {classifiers.proxy.sum()} of {len(classifiers)}" in RELIABILITY
-    page = " ".join((ROOT / "docs/proxies.md").read_text().split())
-    assert f"{is_near.proxy.sum()} of the twelve on the proxy, and for {is_near.real.sum()} on the real model" in page

@@ -13,7 +13,6 @@ from matplotlib.figure import Figure
 from ..config.layers import as_overrides, as_texts
 from ..config.loading import RECIPES, packaged
 from ..errors import UserError
-from ..experiments.forecast import RELIABILITY
 from ..experiments.variants import inspect_variants, plan_variants
 from ..files import user_path, write_text
 from ..reports.figures import inspection_figure
@@ -63,8 +62,8 @@ def inspect(
         seeds: How many initialisations the medians are of.
         images: The size of the batch. By default 64, or less for a large model.
         sharpness: Whether to measure it. By default, where that takes seconds.
-        lr_range: Whether also to ramp the learning rate, and forecast the largest stable one.
-        lr_steps: The ramp's length. Each of the forecast's four runs is two fifths of it, or three quarters on a proxy.
+        lr_range: Whether also to ramp the learning rate, to see where training breaks.
+        lr_steps: The ramp's length.
         coord_check: Whether also to check that a few updates change the activations alike at every width.
         out: The folder for `inspect.json` and `inspect.png`. By default, a fresh one under `runs/`.
     """
@@ -88,12 +87,12 @@ def inspect(
     for label, plan in planned.plans.items():
         if plan.proxy:
             say(f"{label if len(planned.plans) > 1 else 'It'} is {plan.proxy}.")
+        if plan.built.bottleneck:
+            say(f"In {label}, {plan.built.bottleneck}.")
     for label, reason in planned.refused.items():
         say(f"Left out {label}: {reason}")
     if sharpness is None and all(variant["sharpness"] is None for variant in variants.values()):
         say("Sharpness would take a while for this model; add --sharpness.")
-    if lr_range:
-        say(RELIABILITY)
 
     folder, figure = user_path(os.fspath(out)) if out else fresh_folder("inspect"), inspection_figure(variants)
     folder.mkdir(parents=True, exist_ok=True)

@@ -21,17 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", type=at_least(1), default=3)
     parser.add_argument("--images", type=at_least(2), help="in the batch (default: 64, or fewer for a large model)")
     parser.add_argument("--sharpness", action=argparse.BooleanOptionalAction, help="default: where it takes seconds")
-    parser.add_argument(
-        "--lr-range",
-        action="store_true",
-        help="also ramp the learning rate from 1e-5 to 10, and forecast the largest stable one",
-    )
-    parser.add_argument(
-        "--lr-steps",
-        type=at_least(20),
-        default=200,
-        help="the ramp's length (default: 200); each of the forecast's four runs is two fifths of it",
-    )
+    parser.add_argument("--lr-range", action="store_true", help="also ramp the learning rate from 1e-5 to 10")
+    parser.add_argument("--lr-steps", type=at_least(20), default=200, help="the ramp's length (default: 200)")
     parser.add_argument(
         "--coord-check", action="store_true", help="also check that the design scales rightly with the width"
     )

@@ -13,7 +13,6 @@ from ..errors import UserError
 from ..training import hardware
 from ..training.resolve import Plan, check_proxies_differ, is_refusal, resolve
 from .coordinate_check import check_applies, coordinate_check
-from .forecast import forecast_beside_ramp
 from .inspection import affordable_images, inspect_at_initialization, sharpness_is_quick
 from .lr_range import ramp
 
@@ -77,7 +76,7 @@ def inspect_variants(
     lr_steps: int | None,
     coord_check: bool = False,
 ) -> dict[str, Any]:
-    """Returns the content of `inspect.json`. With `lr_steps` it has the ramp and the forecast."""
+    """Returns the content of `inspect.json`. With `lr_steps` it has the ramp."""
     plans, loaded, variants = planned.plans, dict[str, Data](), {}
     first = next(iter(plans.values()))
     device = hardware.use_machine(first.config.train.threads or 1)
@@ -99,6 +98,5 @@ def inspect_variants(
             variants[label]["coord_check"] = coordinate_check(plan, data, seeds, images)
         if lr_steps and data is not None:
             variants[label]["lr_range"] = ramp(plan, data, lr_steps)
-            variants[label]["forecast"] = forecast_beside_ramp(plan, data, lr_steps)
     inputs = first.config.data.name if planned.has_data else "noise"
     return {"inputs": inputs, "images": images, "seeds": seeds, "variants": variants, "refused": planned.refused}

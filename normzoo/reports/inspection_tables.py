@@ -16,13 +16,7 @@ _SCALARS = ("parameters", "flops_per_image", "loss", "starts_as_identity", "larg
 
 def variant_frame(variants: Variants) -> pd.DataFrame:
     def learning_rates(variant: dict[str, Any]) -> dict[str, Any]:
-        if "lr_range" not in variant:
-            return {}
-        ramp, forecast = variant["lr_range"], variant["forecast"]
-        return {key: ramp[key] for key in ("lowest_loss_at", "breaks_at")} | {
-            "largest_stable_lr": forecast["largest_stable_rate"],
-            "failed_at": forecast["failed_at"],
-        }
+        return {key: variant["lr_range"][key] for key in ("lowest_loss_at", "breaks_at") if "lr_range" in variant}
 
     def scaling(variant: dict[str, Any]) -> dict[str, Any]:
         return {"scales_rightly": variant["coord_check"]["scaled"]["is_flat"]} if "coord_check" in variant else {}
@@ -86,11 +80,6 @@ def depth_frame(variants: Variants) -> pd.DataFrame:
     return pd.concat(tables, names=["variant", "block"]).reset_index()
 
 
-def _forecast_cell(result: dict[str, Any]) -> str:
-    lr = result["largest_stable_rate"]
-    return "never learned" if lr is None else f"{'' if result['failed_at'] else '≥ '}{lr:.2g}"
-
-
 def inspection_text(variants: Variants) -> str:
     tables = []
     for label, variant in variants.items():
@@ -112,9 +101,6 @@ def inspection_text(variants: Variants) -> str:
     if any("lr_range" in variant for variant in variants.values()):
         rows["ramp: lowest loss at lr"] = lambda v: v["lr_range"]["lowest_loss_at"] or "never learned"
         rows["ramp: breaks at lr"] = lambda v: v["lr_range"]["breaks_at"] or "did not break"
-        rows["forecast: largest stable lr"] = lambda v: _forecast_cell(v["forecast"])
-        if any(variant["forecast"].get("proxy", 1) != 1 for variant in variants.values()):
-            rows["forecast: made at proxy"] = lambda v: v["forecast"]["proxy"]
     table = [[name, *map(read, variants.values())] for name, read in rows.items()]
 
     depth = max(len(variant["blocks"]) for variant in variants.values())

@@ -16,11 +16,16 @@ _NOT_FOR_MUON = (
 )
 
 
+def _without(content: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in content.items() if name != key}
+
+
 def summary(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Until 0.2.0 only a proxy could be too narrow."""
-    proxy = dict(content.get("proxy") or {})
-    why = proxy.pop("bottleneck", None)
-    return {"bottleneck": why and f"the model is too narrow: {why}", **content, "proxy": proxy or None}
+    """Until 0.2.0 only a proxy could be too narrow, and a post-mortem guessed at remedies."""
+    proxy, post_mortem = content.get("proxy") or {}, content.get("post_mortem") or {}
+    why = proxy.get("bottleneck") and f"the model is too narrow: {proxy['bottleneck']}"
+    parts = {"proxy": _without(proxy, "bottleneck") or None, "post_mortem": _without(post_mortem, "remedies") or None}
+    return {"bottleneck": why, **content, **parts}
 
 
 def trial(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,8 +37,9 @@ def trial(content: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def checkpoint(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Until 0.2.0 it named its generator of noise."""
-    return {key: value for key, value in content.items() if key != "noise_source"}
+    """Until 0.2.0 it named its generator of noise, and each finding had remedies."""
+    findings = {signal: _without(finding, "remedies") for signal, finding in content["watch"]["warnings"].items()}
+    return _without(content, "noise_source") | {"watch": content["watch"] | {"warnings": findings}}
 
 
 def optimizer_groups(model: nn.Module, config: OptimConfig) -> list[list[str]]:

@@ -26,18 +26,10 @@ class Finding:
     signal: str
     value: float | None  # None if it was not finite
     meaning: str
-    remedies: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         value = "" if self.value is None else f" {self.value:.3g}"
         return f"Step {self.step}, {self.layer}: {self.meaning} ({self.signal}{value})."
-
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"remedies": [str(remedy) for remedy in self.remedies]}
-
-    @classmethod
-    def from_json(cls, content: Mapping[str, Any]) -> "Finding":
-        return cls(**{**content, "remedies": tuple(content.get("remedies", ()))})
 
 
 @dataclass(frozen=True)
@@ -49,7 +41,6 @@ class PostMortem:
     layer: str | None
     signal: str | None
     findings: list[Finding]
-    remedies: list[str]
     last_good_checkpoint: str | None
     risks: list[str] = field(default_factory=list)  # of the design, whatever the probes saw
 
@@ -59,19 +50,14 @@ class PostMortem:
             f"{status.capitalize()} at step {self.step}: {self.reason}.",
             *(f"The design's own risk: {risk}." for risk in self.risks),
             *(f"Seen: {finding}" for finding in findings),
-            f"Guessed, and not tried: {'; '.join(self.remedies)}.",
         ]
 
     def __str__(self) -> str:
         return "\n  ".join(self.lines("post-mortem"))
 
-    def to_json(self) -> dict[str, Any]:
-        findings = [{key: value for key, value in vars(each).items() if key != "remedies"} for each in self.findings]
-        return asdict(self) | {"findings": findings}
-
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "PostMortem":
-        return cls(**{**content, "findings": [Finding.from_json(finding) for finding in content["findings"]]})
+        return cls(**{**content, "findings": [Finding(**finding) for finding in content["findings"]]})
 
 
 @dataclass(frozen=True)
@@ -121,7 +107,7 @@ class Summary:
 
     def to_json(self) -> dict[str, Any]:
         own = {key: value for key, value in vars(self).items() if key != "metrics" and (value or key != "error")}
-        own |= {"post_mortem": self.post_mortem and self.post_mortem.to_json(), "objective": self.objective}
+        own |= {"post_mortem": self.post_mortem and asdict(self.post_mortem), "objective": self.objective}
         own["proxy"] = self.proxy and asdict(self.proxy)
         return {"format_version": FORMAT_VERSION, "status": self.status, "step": self.step, **self.metrics, **own}
 

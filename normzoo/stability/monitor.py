@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -120,9 +119,7 @@ class Monitor(Prober):
         return "diverged" if self._origin else "unfinished"
 
     def post_mortem(self) -> PostMortem:
-        """Returns which layer and signal went wrong first, and what addresses that. It prints as a run's does."""
-        design = self.structure.design
-        options = {f"model.{name}": value for name, value in asdict(design).items()} if design else {}
+        """Returns which layer and signal went wrong first. It prints as a run's does."""
         reason = "a value is not finite" if self._origin else "no value has stopped being finite"
         step = self._origin.step if self._origin else self.steps_taken
-        return self._findings.post_mortem(step, reason, self._origin, None, options, design)
+        return self._findings.post_mortem(step, reason, self._origin, None, self.structure.design)

@@ -14,10 +14,6 @@ class Risk(NamedTuple):
     text: str
     overrides: dict[str, Any]
 
-    @property
-    def change(self) -> str:
-        return " ".join(f"{key}={str(value).lower()}" for key, value in self.overrides.items())
-
 
 def design_risks(design: Design) -> list[Risk]:
     """Returns them, the likeliest cause first."""

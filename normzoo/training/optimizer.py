@@ -1,8 +1,6 @@
 """timm's optimisers by name, with the parameter groups that a recipe asks for."""
 
-import contextlib
-import functools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -10,7 +8,6 @@ from timm.optim import (
     create_optimizer_v2,
     get_optimizer_info,
     list_optimizers,
-    muon,
     param_groups_layer_decay,
     param_groups_weight_decay,
 )
@@ -112,17 +109,6 @@ def _with_own_lr(
 def set_learning_rate(optimizer: Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = lr * group.get("lr_scale", 1.0)
-
-
-@contextlib.contextmanager
-def orthogonalizing_in_fp32() -> Iterator[None]:
-    """Makes timm's Muon use fp32. It has no option for it, and bf16 is nine times slower on a CPU without bf16."""
-    in_bf16 = muon.zeropower_via_newtonschulz
-    muon.zeropower_via_newtonschulz = functools.partial(in_bf16, dtype=torch.float32)
-    try:
-        yield
-    finally:
-        muon.zeropower_via_newtonschulz = in_bf16
 
 
 def _arguments(config: OptimConfig) -> dict[str, Any]:

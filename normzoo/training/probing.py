@@ -66,9 +66,7 @@ class RunProbes:
                 metrics = self.prober.measure(*inputs) | {"train/loss": loss}
             self.findings.note(step, metrics, self.detector.history.is_healthy)
             origin = origin or trace_non_finite(step, metrics, self.prober.block_names)
-        return self.findings.post_mortem(
-            step, failure.reason, origin, checkpoint, self.state.config.flat(), self.state.structure.design
-        )
+        return self.findings.post_mortem(step, failure.reason, origin, checkpoint, self.state.structure.design)
 
     def _first_rows(self, own_rows: Tensor, count: int) -> Tensor:
         """Returns the first rows of the global batch."""

@@ -14,7 +14,8 @@ from ..tasks.base import Examples
 from .brake import Brake
 from .graph import Passes
 from .hardware import tensor_float32
-from .optimizer import clip_adaptively, orthogonalizing_in_fp32, set_learning_rate
+from .muon import quick_muon
+from .optimizer import clip_adaptively, set_learning_rate
 from .skipping import Backup, update_skipped_if
 from .state import EAGER_STEPS, TrainState
 
@@ -141,6 +142,6 @@ def _update(state: TrainState, lr: float, clipped_norm: Tensor | None) -> None:
         clip_adaptively(state.structure.parameters_before_output(), config.optim.agc)
     set_learning_rate(state.optimizer, lr)
     is_cpu_fp32 = (state.accelerator.device.type, config.train.precision) == ("cpu", "fp32")
-    with orthogonalizing_in_fp32() if is_cpu_fp32 else contextlib.nullcontext():
+    with quick_muon(state.is_sharded, in_fp32=is_cpu_fp32):
         state.optimizer.step()
     state.step += 1

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 TRIALS = Path(__file__).parents[2] / "docs/proxies/trials.csv"
-FORECASTS = TRIALS.with_name("forecasts.csv")
 PROXY = 4
 SEEDS = (0, 1)
 BASE: dict[str, Any] = {
