@@ -11,7 +11,6 @@ from timm.models._features import feature_take_indices
 from timm.models._hub import save_for_hf
 from timm.models._input import update_model_args, update_model_input_size
 from timm.models._registry import _model_entrypoints
-from timm.optim.muon import _COEFFICIENTS as NS_COEFFICIENTS
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
 from torch.nn.modules.conv import _ConvNd as AnyConv
@@ -19,7 +18,6 @@ from torch.nn.modules.instancenorm import _InstanceNorm as AnyInstanceNorm
 from torch.utils._pytree import tree_map_only
 
 __all__ = [
-    "NS_COEFFICIENTS",
     "AnyBatchNorm",
     "AnyConv",
     "AnyInstanceNorm",
@@ -52,9 +50,21 @@ def fused_update_skipped_if(condition: Tensor, optimizer: Any) -> Iterator[None]
         del optimizer.found_inf
 
 
+def newton_schulz_coefficients(name: str) -> Any:
+    from timm.optim import muon
+
+    return muon.resolve_ns_coefficients(name, muon._COEFFICIENTS)
+
+
 def scaler_tensors(scaler: Any) -> list[Tensor]:
     """Returns a GradScaler's state, which its public methods would read back."""
     return [] if scaler is None else [scaler._scale, scaler._growth_tracker]
+
+
+def forget_unscaling(scaler: Any) -> None:
+    """Readies a GradScaler for the next step after one that was not taken. Its `update` would count that one."""
+    if scaler is not None:
+        scaler._per_optimizer_states.clear()
 
 
 def all_children(module: nn.Module) -> Mapping[str, nn.Module | None]:

@@ -26,8 +26,8 @@ from stepping import Trainer
 
 import normzoo
 from normzoo.cli import main as command
-from normzoo.training import hardware, state
-from normzoo.training.loop import MAX_QUEUED_STEPS
+from normzoo.training import hardware, skipping
+from normzoo.training.trial import MAX_QUEUED_STEPS
 
 Check = Callable[[], dict[str, Any]]
 ON_GPU = hardware.device_type() == "cuda"
@@ -63,7 +63,7 @@ def train(family: str, out: str, changes: dict[str, Any] | None = None, resume: 
 def on_the_cpu() -> Iterator[None]:
     with (
         mock.patch.dict(os.environ, ACCELERATE_USE_CPU="true"),
-        mock.patch.object(state, "SYNCHRONOUS_DEVICES", ("cpu",)),
+        mock.patch.object(skipping, "SYNCHRONOUS_DEVICES", ("cpu",)),
     ):
         yield
 
@@ -239,7 +239,7 @@ CHECKS |= {f"Presets in a graph, part {part + 1}": preset_checks(PRESETS[part::3
 
 
 def main() -> None:
-    state.SYNCHRONOUS_DEVICES = ()  # so that a rehearsal on a CPU queues steps too
+    skipping.SYNCHRONOUS_DEVICES = ()  # so that a rehearsal on a CPU queues steps too
     for name, check in CHECKS[sys.argv[1]].items():
         started = time.monotonic()
         try:

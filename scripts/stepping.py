@@ -14,17 +14,13 @@ from normzoo.api import Overrides
 from normzoo.config.layers import as_overrides
 from normzoo.config.loading import load_config
 from normzoo.data.dataset import load_data
-from normzoo.experiments.short_runs import GivenLearningRates
-from normzoo.stability.outcome import FailureDetector
 from normzoo.training import hardware
 from normzoo.training.graph import CHECKED_REPLAYS
-from normzoo.training.launcher import create_accelerator
-from normzoo.training.loop import Observer, run_loop
-from normzoo.training.model import create_trainable_model
 from normzoo.training.resolve import resolve
-from normzoo.training.state import EAGER_STEPS, TrainState
+from normzoo.training.state import EAGER_STEPS
+from normzoo.training.trial import GivenLearningRates, Trial
 
-LR = 1e-5
+LR, _ENDLESS = 1e-5, 10**6
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -40,17 +36,15 @@ class Trainer:
         data = load_data(plan.config.data)
         self.plan = plan = plan.for_data(len(data.train))
         self.classes = len(data.classes)
-        accelerator = create_accelerator(plan.config.train)
-        model = create_trainable_model(plan.config, plan.source, plan.inputs, data.classes)
-        self.state = TrainState(plan, data, model, accelerator)
+        self._trial = Trial(plan, data, GivenLearningRates([LR] * _ENDLESS))
+        self.state = self._trial.state
         self.state.compile_key = "a benchmark"  # or each model would drop the code of the last
         self.state.step = EAGER_STEPS
-        self._detector = FailureDetector(self.state.prior, 10**9)
         self.train(1 if self.state.graph is None else 1 + CHECKED_REPLAYS)
 
     def train(self, steps: int) -> None:
-        lrs = GivenLearningRates([LR] * (self.state.step + steps))
-        if failure := run_loop(self.state, lrs, self._detector, Observer()):
+        self._trial.advance(steps)
+        if failure := self._trial.failure:
             raise RuntimeError(failure.reason)
 
 

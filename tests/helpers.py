@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import normzoo  # noqa: F401
-from normzoo.training import loop
+from normzoo.training import trial
 
 ROOT = Path(__file__).parent.parent
 _TOKENS = {"img_size": 8, "patch_size": 4, "embed_dim": 16, "depth": 2, "num_heads": 2}
@@ -86,8 +86,7 @@ def before_each_step(action):
         return act_and_step
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("train_step", "queue_step"):
-            patch.setattr(loop, name, acting(getattr(loop, name)))
+        patch.setattr(trial, "update", acting(trial.update))
         yield
 
 

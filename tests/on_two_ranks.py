@@ -14,7 +14,7 @@ from helpers import before_each_step
 from normzoo.cli import main
 from normzoo.data.batches import TrainBatches
 from normzoo.errors import UserError
-from normzoo.training import launcher, state
+from normzoo.training import launcher, skipping
 
 RANK = os.environ["RANK"]
 CROP = TrainBatches.crop
@@ -43,7 +43,7 @@ launcher.FSDP_DEVICES = ("cpu",)  # `fully_shard` itself works over gloo
 endings = {}
 for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
     os.environ["ACCELERATE_USE_FSDP"] = str(case.get("fsdp", False))
-    state.SYNCHRONOUS_DEVICES = () if case.get("queues") else ("cpu",)
+    skipping.SYNCHRONOUS_DEVICES = () if case.get("queues") else ("cpu",)
     TrainBatches.crop = unreadable if case.get("event") == "unreadable" else CROP
     with with_event(case.get("event")), contextlib.redirect_stderr(io.StringIO()) as error:
         endings[name] = [main([word.replace("RANK", RANK) for word in case["arguments"]]), error.getvalue()]

@@ -53,6 +53,6 @@ def recorded_graphs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(graph, "CudaGraph", RecordedGraph)
         patch.setattr(hardware, "GRAPH_DEVICES", ("cpu",))
-        patch.setattr("normzoo.training.state.SYNCHRONOUS_DEVICES", ())
+        patch.setattr("normzoo.training.skipping.SYNCHRONOUS_DEVICES", ())
         RecordedGraph.replays = 0
         yield RecordedGraph

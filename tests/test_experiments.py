@@ -45,8 +45,9 @@ def test_a_run_keeps_its_code_and_its_commit(cli, monkeypatch, tmp_path):
 
     write_code(skip=9)
     assert json.loads(cli("eval", "run"))["val/loss"] == loss
-    assert "numbers.py has changed" in cli(*train_arguments("tuned", *MINE, "--model.pretrained=run"))
-    assert read_summary("tuned")["val/loss_init"] != loss
+    assert "numbers.py has changed" in cli(*train_arguments("tuned", *MINE, "--model.pretrained=run"), code=2)
+    cli(*train_arguments("tuned", *MINE, "--model.pretrained=run", "--imports=[run/code/mine.py]"))
+    assert read_summary("tuned")["val/loss_init"] == pytest.approx(loss)
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     assert json.loads(cli("eval", tmp_path / "run"))["val/loss"] == loss

@@ -14,11 +14,10 @@ from torch.testing import assert_close
 import normzoo
 from normzoo.config.loading import load_config
 from normzoo.data.dataset import load_data
-from normzoo.experiments.short_runs import brief_state
+from normzoo.experiments.short_runs import brief_trial
 from normzoo.training import graph, hardware
 from normzoo.training.resolve import resolve
 from normzoo.training.state import EAGER_STEPS
-from normzoo.training.step import train_step
 
 pytestmark = pytest.mark.cpu
 PRESETS = sorted(path.stem for path in (ROOT / "configs/presets").glob("*.yaml"))
@@ -81,11 +80,9 @@ def test_a_run_may_resume_with_a_graph_or_without(cli):
 
 def weights_after_steps(*overrides, config="quickstart"):
     plan = resolve(*load_config(config, ["--train.batch_size=4", "--train.precision=fp32", *overrides]))
-    state = brief_state(plan, load_data(plan.config.data))
-    state.step = EAGER_STEPS
-    for step in range(1, 5):
-        examples = state.task.examples(state.batches.build(step), state.batches.draws(step))
-        assert train_step(state, examples, 1e-3).is_finite
+    with brief_trial(plan, load_data(plan.config.data), [1e-3] * 99) as trial:
+        state, trial.state.step = trial.state, EAGER_STEPS
+        assert len(trial.advance(4)) == 4 and trial.failure is None
     return list(state.model.parameters()) + state.buffers(), state.graph
 
 
@@ -194,6 +191,7 @@ def test_a_graph_is_refused_where_it_cannot_run(cli, monkeypatch):
     assert "one process" in refusal("--train.precision=fp32")
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 9), reason="it has only the older switch")
 @pytest.mark.parametrize("chosen", ["none", "ieee", "tf32"])
 def test_tf32_lasts_for_an_update_whichever_switch_the_user_has_set(chosen, request):
     matmul = torch.backends.cuda.matmul

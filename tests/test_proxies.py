@@ -73,7 +73,7 @@ def test_refusals(options, reason, cli):
 @pytest.mark.parametrize(("factor", "patch", "warns"), [(4, 4, False), (6, 4, True), (8, 2, False), (24, 2, True)])
 def test_a_dit_too_narrow_for_its_patches_says_so(factor, patch, warns):
     plan = resolve(*load_config("ablation_dit", [f"proxy={factor}", f"model.patch_size={patch}", "model.depth=1"]))
-    assert (f"a patch's {3 * patch**2} values" in str(plan.proxy)) == warns
+    assert (f"a patch's {3 * patch**2} values" in str(plan.built.bottleneck)) == warns
 
 
 @pytest.mark.cpu

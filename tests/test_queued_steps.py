@@ -14,7 +14,8 @@ from normzoo.data.batches import TrainBatches
 from normzoo.errors import UserError
 from normzoo.runs.checkpoints import list_checkpoints, read_checkpoint
 from normzoo.stability import outcome
-from normzoo.training import loop, spike_guard
+from normzoo.training import guards
+from normzoo.training.trial import Trial
 
 pytestmark = pytest.mark.cpu
 OPTIONS = ["--train.steps=16", "--model.depth=1", "--train.ema=0.9", "--train.eval_every=99", "--monitor.every=off"]
@@ -24,16 +25,16 @@ OPTIONS += ["--model.norm=batchnorm", "--model.proj_drop_rate=0.1", "--optim.cli
 @contextlib.contextmanager
 def queueing():
     """Yields the steps that were queued and applied."""
-    applied, read = [], loop.read_queued_steps
+    applied, read = [], Trial._read
 
-    def reading(*arguments):
-        steps = read(*arguments)
-        applied.extend(stats.step for stats in steps)
+    def reading(trial, updates, is_alone):
+        steps = read(trial, updates, is_alone)
+        applied.extend(stats.step for stats in steps if not is_alone)
         return steps
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("normzoo.training.state.SYNCHRONOUS_DEVICES", ())
-        patch.setattr(loop, "read_queued_steps", reading)
+        patch.setattr("normzoo.training.skipping.SYNCHRONOUS_DEVICES", ())
+        patch.setattr(Trial, "_read", reading)
         yield applied
 
 
@@ -103,7 +104,7 @@ def test_a_stalled_run_is_stopped_at_the_same_step(train_both_ways, monkeypatch)
 
 @pytest.mark.parametrize("optimizer", ["adamw", "nmuon"])
 def test_the_same_spikes_are_skipped(optimizer, train_both_ways, monkeypatch):
-    monkeypatch.setattr(spike_guard, "LEAST", 4)
+    monkeypatch.setattr(guards, "LEAST_WINDOW", 4)
     with loss_times(50, at=[7]):
         summary, queued = train_both_ways("--optim.skip_spikes=6", f"--optim.name={optimizer}")
     assert summary["train/skipped_spikes"] == 1 and {6, 8} <= set(queued)

@@ -8,8 +8,8 @@ from helpers import before_each_step, read_metrics, read_summary, train_argument
 from test_resume import assert_identical, terminated_at
 from torch.testing import assert_close
 
-from normzoo.training import spike_guard
-from normzoo.training.spike_guard import SpikeGuard
+from normzoo.training import guards
+from normzoo.training.guards import SpikeGuard, StopFlag
 
 pytestmark = pytest.mark.cpu
 
@@ -40,19 +40,22 @@ def test_agc_caps_each_rows_step_but_not_the_classifiers(cli):
 
 
 def test_a_spike_is_judged_by_the_last_steps_and_a_lasting_rise_gets_through():
+    def skips(guard, *pair):
+        is_spike = bool(StopFlag(torch.device("cpu"), guard).judge(*torch.tensor(pair).float())[1])
+        guard.add(*pair, is_spike)
+        return is_spike
+
     guard = SpikeGuard(6)
-    assert not guard.skips(100, 100)
-    assert not any(guard.skips(1 + step % 2 / 10, 2 + step % 2) for step in range(200))
-    verdicts = [
-        copy.deepcopy(guard).skips(*pair) for pair in ((1.34, 5.4), (1.36, 2), (1, 5.6), (0, 0), (1, torch.inf))
-    ]
-    assert verdicts == [False, True, True, False, False]  # the limits are 1.05 + 6 × 0.05 and 2.5 + 6 × 0.5
-    assert [guard.skips(5, 2) for _ in range(6)] == [True] * 4 + [False] * 2
+    assert not skips(guard, 100, 100)
+    assert not any(skips(guard, 1 + step % 2 / 10, 2 + step % 2) for step in range(200))
+    verdicts = [skips(copy.deepcopy(guard), *pair) for pair in ((1.34, 5.4), (1.36, 2), (1, 5.6), (0, 0))]
+    assert verdicts == [False, True, True, False]  # the limits are 1.05 + 6 × 0.05 and 2.5 + 6 × 0.5
+    assert [skips(guard, 5, 2) for _ in range(6)] == [True] * 4 + [False] * 2
 
 
 @pytest.mark.parametrize("option", ["--model.sigma_reparam=true", "--model.norm=batchnorm"])
 def test_a_skipped_step_changes_nothing_and_resumes_exactly(option, cli, monkeypatch):
-    monkeypatch.setattr(spike_guard, "LEAST", 4)
+    monkeypatch.setattr(guards, "LEAST_WINDOW", 4)
     options = [option, "--optim.skip_spikes=6", "--train.steps=8", "--train.ema=0.9", "--resume"]
     states = {}
 

@@ -62,8 +62,8 @@ def test_the_command_line_against_the_file(cli):
     sweep = write_sweep(
         "preset: {values: [pre-ln, post-ln]}", "optim.warmup_steps: {distribution: q_uniform, min: 0, max: 20, q: 10}"
     )
-    assert ": 4 trials" in cli("sweep", sweep, "--dry-run", "--train.epochs=1", "--model.norm=dyt")
-    assert "are the same" in cli("sweep", sweep, "--dry-run", "--train.epochs=1", "--model.placement=post", code=2)
+    assert ": 4 trials" in cli("sweep", sweep, "--dry-run", "--train.epochs=1", "--model.rope=true")
+    assert "pre-ln means" in cli("sweep", sweep, "--dry-run", "--train.epochs=1", "--model.placement=post", code=2)
     assert "varies config" in cli("sweep", write_sweep("config: {values: [quickstart, ablation]}"), "--dry-run", code=2)
 
 

@@ -24,8 +24,8 @@ from ..tasks.base import Examples
 from ..terminal import with_progress
 from ..training.resolve import Plan
 from ..training.state import TrainState
-from ..training.step import train_step
-from .short_runs import brief_state
+from ..training.trial import Trial
+from .short_runs import brief_trial
 
 STEPS = 4  # adaLN-Zero's zeros keep the first two updates out of its blocks
 MULTIPLES = (1, 2, 4, 8)  # of the narrowest width
@@ -57,7 +57,7 @@ def coordinate_check(plan: Plan, data: Data | None, seeds: int, images: int) -> 
     changes = {}
     for kind, width, seed in with_progress(cases, "Checking coordinates", len(cases)):
         sized = config.updated("model", **model.sizes_at(width), **bases[kind]).model_copy(update={"seed": seed})
-        changes[kind, width, seed] = _changes(brief_state(replace(plan, config=sized), data))
+        changes[kind, width, seed] = _changes(brief_trial(replace(plan, config=sized), data, [sized.optim.lr] * STEPS))
     means = pd.DataFrame(changes).T.groupby(level=[0, 1]).mean(skipna=False)
     return {"widths": widths, "steps": STEPS} | {kind: _judge(means.loc[kind], widths) for kind in bases}
 
@@ -80,11 +80,11 @@ def _judge(changes: pd.DataFrame, widths: Sequence[int]) -> dict[str, Any]:
     }
 
 
-def _changes(state: TrainState) -> dict[str, float]:
+def _changes(trial: Trial) -> dict[str, float]:
     """Returns the RMS change of each kind of activation, after some updates on one batch."""
-    examples = state.first_examples()
+    state, examples = trial.state, trial.state.first_examples()
     before = dict(_activations(state, examples))
-    is_finite = all(train_step(state, examples, state.config.optim.lr).is_finite for _ in range(STEPS))
+    is_finite = all(trial.take_step(examples).is_finite for _ in range(STEPS))
     changes = pd.Series(
         {site: magnitude(x - before[site]).item() / x.numel() ** 0.5 for site, x in _activations(state, examples)}
     )

@@ -8,17 +8,24 @@ import numpy as np
 
 from ..data.dataset import Data
 from ..stability.outcome import MARGIN
+from ..terminal import StatusLine
 from ..training.resolve import Plan
-from .short_runs import train_briefly
+from ..training.trial import StepStats
+from .short_runs import brief_trial
 
 LOWEST_LR, HIGHEST_LR = 1e-5, 10.0
+_STEPS_PER_LINE = 10
 _SMOOTHING = 0.05  # the share of the ramp that each loss is averaged over
 _LEAST_FALL = 0.02  # of the first loss; less is not learning
 
 
 def ramp(plan: Plan, data: Data, steps: int) -> dict[str, Any]:
     lrs = np.geomspace(LOWEST_LR, HIGHEST_LR, steps).tolist()
-    run = train_briefly(plan, data, lrs, "Ramping the learning rate").steps
+    run, line = list[StepStats](), StatusLine(steps)
+    with brief_trial(plan, data, lrs) as trial, line:
+        while not trial.has_ended:
+            run += trial.advance(_STEPS_PER_LINE)
+            line.show(len(run), "Ramping the learning rate")
     losses, prior_losses = [s.loss if s.is_finite else math.inf for s in run], [s.prior_loss for s in run]
     return read_ramp(lrs[: len(losses)], losses, max(1, round(_SMOOTHING * steps)), fmean(prior_losses))
 

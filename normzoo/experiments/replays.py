@@ -1,23 +1,15 @@
 """A failed run again, with a change, up to a step past its failure."""
 
 from collections.abc import Callable
-from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ..config.schema import DataConfig
 from ..data.dataset import Data
 from ..runs.checkpoints import read_checkpoint
-from ..runs.records import Metrics
-from ..stability.outcome import FailureDetector
-from ..training.launcher import create_accelerator
-from ..training.loop import Observer, run_loop
-from ..training.model import create_trainable_model
 from ..training.resolve import Plan
-from ..training.state import TrainState
-from ..training.validation import Validator
-from .short_runs import GivenLearningRates
+from ..training.trial import GivenLearningRates, Trial
 from .sweeps.workers import Ending
 
 
@@ -25,15 +17,6 @@ class Replayed(NamedTuple):
     step: int  # the last that it reached
     loss: float | None  # on the validation set; None if it diverged
     gain: float  # over the prior; 0 unless it clearly beats it
-
-
-class _FinalScores(Observer):
-    def __init__(self, validator: Validator) -> None:
-        self.validator, self.scores = validator, Metrics()
-
-    def validate(self, is_needed: bool) -> Metrics:
-        self.scores = self.validator.scores() if is_needed else {}
-        return self.scores
 
 
 @dataclass(frozen=True)
@@ -47,21 +30,17 @@ class Replay:
 
     def run(self, load: Callable[[DataConfig], Data]) -> Ending:
         data = load(self.plan.config.data)
-        plan, schedule = self.plan, self.plan.schedule(len(data.train))
-        accelerator = create_accelerator(plan.config.train)
-        model = create_trainable_model(plan.config, plan.source, plan.inputs, data.classes)
-        plain_model, state = deepcopy(model), TrainState(plan, data, model, accelerator)
-        detector = FailureDetector(state.prior, self.until, schedule.warmup_steps)
-        if self.checkpoint is not None:
-            checkpoint = read_checkpoint(self.checkpoint)
-            state.load(checkpoint)
-            detector.load(checkpoint.watch)
-            detector.history.total_steps = self.until
-        observer = _FinalScores(Validator(state, plain_model, data.val))
-        lrs = GivenLearningRates([schedule.lr(step) for step in range(1, self.until + 1)])
-        failure, scores = run_loop(state, lrs, detector, observer), observer.scores
+        plan = replace(self.plan, config=self.plan.config.updated("monitor", stop_collapsed_after=None))
+        schedule = plan.schedule(len(data.train))
+        lrs = [schedule.lr(step) for step in range(1, self.until + 1)]
+        with Trial(plan, data, GivenLearningRates(lrs, schedule.warmup_steps)) as trial:
+            if self.checkpoint is not None:
+                trial.load(read_checkpoint(self.checkpoint))
+            trial.advance(self.until)
+        failure, state, detector = trial.failure, trial.state, trial.detector
         if failure and failure.status == "diverged":
             return Ending("diverged", Replayed(state.step, None, 0.0))
+        scores = trial.scores or trial.evaluate()
         gain = max(scores.get(key, 0.0) for key in ("val/gain", "val_raw/gain"))
         learned = not failure and detector.beats_prior(scores)
         loss = min(scores[key] for key in ("val/loss", "val_raw/loss") if key in scores)  # an average may lag

@@ -4,11 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from timm.optim import param_groups_layer_decay, param_groups_weight_decay
 from torch import nn
-
-from ..config.schema import OptimConfig
-from ..config.user_code import registered
 
 _NOT_FOR_MUON = (
     *("head.*", "fc.*", "classifier.*", "patch_embed.*", "stem.*"),
@@ -37,13 +33,16 @@ def trial(content: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def checkpoint(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Until 0.2.0 it named its generator of noise, and each finding had remedies."""
+    """Until 0.2.0 it named its generator of noise and its history's window, and each finding had remedies."""
     findings = {signal: _without(finding, "remedies") for signal, finding in content["watch"]["warnings"].items()}
-    return _without(content, "noise_source") | {"watch": content["watch"] | {"warnings": findings}}
+    watch = content["watch"] | {"warnings": findings, "history": _without(content["watch"]["history"], "window")}
+    return _without(content, "noise_source") | {"watch": watch}
 
 
-def optimizer_groups(model: nn.Module, config: OptimConfig) -> list[list[str]]:
-    """Returns the parameters' names in the groups of 0.1.0, whose checkpoints do not list them."""
+def optimizer_groups(model: nn.Module, config: Any) -> list[list[str]]:
+    """Returns the names in 0.1.0's parameter groups, which its checkpoints lack. `config` is `optim`."""
+    from timm.optim import param_groups_layer_decay, param_groups_weight_decay  # or `import normzoo` would
+
     is_muon = "muon" in config.name
     options: dict[str, Any] = {
         "weight_decay": config.weight_decay,
@@ -59,9 +58,9 @@ def optimizer_groups(model: nn.Module, config: OptimConfig) -> list[list[str]]:
     return [[names[parameter] for parameter in group["params"]] for group in groups]
 
 
-def may_be_bare_export(folder: Path, name: str | None) -> bool:
+def is_export_of(name: str, folder: Path) -> bool:
     """Until 0.2.0 a user's entry point was exported, unchecked, as the model that it wraps."""
-    return ("model", name) in registered() and f'"{name}"'.encode() not in (folder / "config.json").read_bytes()
+    return f'"{name}"'.encode() in (folder / "config.json").read_bytes()
 
 
 def has_superseded_fixup(config: Mapping[str, Any], data_record: Mapping[str, Any]) -> bool:

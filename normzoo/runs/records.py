@@ -132,11 +132,11 @@ class Checkpoint:
     optimizer: dict[str, Any]
     scaler: dict[str, Any] | None
     config: dict[str, Any]
-    results: Metrics
     watch: dict[str, Any]
-    seconds: float
-    metric_lines: int
-    last_good_step: int | None
+    results: Metrics = field(default_factory=dict)
+    seconds: float = 0.0
+    metric_lines: int = 0
+    last_good_step: int | None = None
     optimizer_groups: list[list[str]] | None = None
     spike_guard: dict[str, Any] | None = None
 

@@ -53,7 +53,6 @@ class History:
     total_steps: int
     loss_spikes: SpikeCounter
     grad_spikes: SpikeCounter
-    window: int | None = None  # steps that count as recent; by default a tenth of the run, and at most 50
     steps: int = 0
     clipped_steps: int = 0
     skipped_steps: int = 0
@@ -65,9 +64,9 @@ class History:
     bin_means: list[float] = field(default_factory=list)  # a coarse curve of the whole run
 
     @classmethod
-    def for_run(cls, total_steps: int, window: int | None = None) -> "History":
+    def for_run(cls, total_steps: int) -> "History":
         spike_window = _tenth_of(total_steps, _SPIKE_WINDOW)
-        return cls(total_steps, SpikeCounter(spike_window), SpikeCounter(spike_window), window)
+        return cls(total_steps, SpikeCounter(spike_window), SpikeCounter(spike_window))
 
     @classmethod
     def from_state(cls, state: dict[str, Any], prior_loss: float) -> "History":
@@ -98,7 +97,7 @@ class History:
 
     @property
     def recent_window(self) -> int:
-        return self.window or _tenth_of(self.total_steps, _RECENT_WINDOW)
+        return _tenth_of(self.total_steps, _RECENT_WINDOW)
 
     @property
     def recent_loss(self) -> float:

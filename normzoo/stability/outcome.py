@@ -73,12 +73,10 @@ def _best(scores: Mapping[str, float], name: str, choose: Callable[[list[float]]
 class FailureDetector:
     """Decides, from each finite update and the validation scores, whether a run has diverged or collapsed."""
 
-    def __init__(
-        self, prior: Prior, steps: int, warmup_steps: int = 0, patience: int | None = None, window: int | None = None
-    ) -> None:
-        """Starts with no history. `patience` is `monitor.stop_collapsed_after`, and `window` is the history's."""
+    def __init__(self, prior: Prior, steps: int, warmup_steps: int = 0, patience: int | None = None) -> None:
+        """Starts with no history. `patience` is `monitor.stop_collapsed_after`."""
         self.prior = prior
-        self.history = History.for_run(steps, window)
+        self.history = History.for_run(steps)
         self.has_jumped = False  # at the last update
         self._warmup_steps = warmup_steps
         self._patience = patience

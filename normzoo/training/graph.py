@@ -111,12 +111,12 @@ class GraphedPasses:
 
     def _checked(self, passes: Callable[[Examples], Passes], examples: Examples, seed: Callable[[], None]) -> Passes:
         """Takes the eager passes, and tries a replay from the same state, which leaves no trace."""
-        graph, at_start, on_host = self._graph or CudaGraph(), Backup(self._buffers()), _host_state(self._model)
+        graph, at_start, on_host = self._graph or CudaGraph(), Backup(self._buffers), _host_state(self._model)
         with contextlib.nullcontext() if self._graph else graph.rehearsing():
             result = passes(examples)
         if not result.measured.isfinite().all():
             return result
-        gradients, at_end = [parameter.grad for parameter in self._parameters], Backup(self._buffers())
+        gradients, at_end = [parameter.grad for parameter in self._parameters], Backup(self._buffers)
         expected = self._outcome(result)
         try:
             _check_unchanged(on_host, _host_state(self._model))
@@ -124,14 +124,14 @@ class GraphedPasses:
                 self._examples = {name: values.clone() for name, values in examples.items()}
                 self._result, self._graph = graph.capture(lambda: passes(self._examples)), graph
                 self._gradients = [parameter.grad for parameter in self._parameters]
-            at_start.restore(self._buffers())
+            at_start.restore()
             seed()
             _check_match(expected, self._outcome(self._replay(examples)))
             self._matches += 1
         except UnfitError as error:
             say(f"Note: the run goes on without a CUDA graph, because {error}.")
             self._is_unfit, self._graph, self._gradients, self._result = True, None, [], result
-        at_end.restore(self._buffers())
+        at_end.restore()
         self._set_gradients(gradients)
         return result
 

@@ -132,8 +132,10 @@ def keep_freed_memory(keep: bool) -> None:
 def tensor_float32(device: torch.device) -> Iterator[None]:
     """Lets CUDA's fp32 matrix products round their inputs to 10 bits, as its convolutions do by default."""
     matmul = torch.backends.cuda.matmul
-    previous = matmul.fp32_precision  # torch's older switch cannot be read once a user has set this one
-    if device.type != "cuda" or previous == "tf32":
+    # torch 2.9 adds a second switch, and the first cannot be read once a user has set that.
+    switch, on = ("fp32_precision", "tf32") if torch.__version__ >= (2, 9) else ("allow_tf32", True)
+    previous = getattr(matmul, switch)
+    if device.type != "cuda" or previous == on:
         yield
         return
     matmul.allow_tf32 = True  # sets both switches, and the compiler reads both
@@ -141,7 +143,7 @@ def tensor_float32(device: torch.device) -> Iterator[None]:
         yield
     finally:
         matmul.allow_tf32 = False
-        matmul.fp32_precision = previous
+        setattr(matmul, switch, previous)
 
 
 def environment(accelerator: Accelerator) -> dict[str, Any]:

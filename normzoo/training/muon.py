@@ -9,14 +9,14 @@ import torch
 from timm.optim import muon
 from torch import Tensor
 
-from ..internals import NS_COEFFICIENTS, foreach_add_, foreach_copy_, foreach_mul_
+from ..internals import foreach_add_, foreach_copy_, foreach_mul_, newton_schulz_coefficients
 
 
 def _batched_muon(
     weights: list[Tensor], gradients: list[Tensor], momenta: list[Tensor], *, lr: float, momentum: float, **group: Any
 ) -> None:
     """Has the arguments of timm's `muon`, and its default `conv_mode`."""
-    coefficients = muon.resolve_ns_coefficients(group["ns_coefficients"], NS_COEFFICIENTS)
+    coefficients = newton_schulz_coefficients(group["ns_coefficients"])
     options = {name: group[name] for name in ("eps", "safety_factor", "scale_eps")}
     by_shape: dict[torch.Size, list[tuple[Tensor, Tensor, Tensor]]] = {}
     for tensors in zip(weights, gradients, momenta, strict=True):

@@ -12,7 +12,7 @@ from ..stability.postmortem import Findings, trace_non_finite
 from ..stability.prober import PROBE_IMAGES, Prober
 from ..tasks.base import Examples
 from .state import TrainState
-from .step import StepStats
+from .trial import StepStats
 
 SHARPNESS_IMAGES = 64
 

@@ -1,4 +1,4 @@
-"""The observer of a real run: it probes, validates, logs and checkpoints into the run folder."""
+"""Takes a trial to its end, and probes, validates, logs and checkpoints it into the run folder."""
 
 import dataclasses
 import math
@@ -12,30 +12,25 @@ from ..runs.checkpoints import checkpoint_name, save_checkpoint
 from ..runs.folder import RunFolder
 from ..runs.records import ENDED, Checkpoint, Metrics, PostMortem, Status, Summary, objective
 from ..runs.tracking import Tracker
-from ..stability.outcome import Failure, FailureDetector
-from ..tasks.base import Examples
+from ..stability.outcome import Failure
 from ..terminal import say
 from . import hardware
-from .loop import Observer
 from .probing import RunProbes
 from .progress import TrainingProgress
-from .state import TrainState
-from .step import StepStats
-from .validation import Validator
+from .trial import StepStats, Trial
 
 _VALIDATIONS_PER_RUN = 5
 _SHOWN = ("/loss", "/top1", "/mse")
 
 
-class RunRecorder(Observer):
-    def __init__(self, state: TrainState, schedule: Schedule, validator: Validator, folder: RunFolder) -> None:
-        self.state = state
-        self.config = config = state.config
-        self.schedule = schedule
-        self.validator = validator
-        self.folder = folder
-        patience = config.monitor.stop_collapsed_after
-        self.detector = FailureDetector(state.prior, schedule.steps, schedule.warmup_steps, patience)
+class RunRecorder:
+    """Every rank must make each call."""
+
+    def __init__(self, trial: Trial, schedule: Schedule, folder: RunFolder) -> None:
+        self.trial, self.schedule, self.folder = trial, schedule, folder
+        self.state, self.validator, self.detector = trial.state, trial.validator, trial.detector
+        state, self.config = trial.state, trial.state.config
+        config = self.config
         self.probes = RunProbes(state, schedule, self.detector)
         self.progress = TrainingProgress(
             schedule.steps, config.train.batch_size, state.accelerator.device.type == "cpu"
@@ -53,41 +48,46 @@ class RunRecorder(Observer):
         self._start_time = self._checkpoint_time = time.monotonic()
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        self.state.load(checkpoint)
-        self.detector.load(checkpoint.watch)
+        self.trial.load(checkpoint)
         self.probes.findings.load(checkpoint.watch)
         self.step = self.probes.prober.steps_taken = checkpoint.step
         self.results, self._last_good_step = checkpoint.results, checkpoint.last_good_step
         self._start_time = time.monotonic() - checkpoint.seconds
 
-    def before_steps(self) -> None:
-        if self.state.is_compilation_due:
-            say("Compiling the model, which can take a minute. --train.compile=false skips this.")
-        self.progress.start_steps(is_typical=not self.state.is_compilation_due)
+    def train(self) -> None:
+        """Trains until the trial ends or is asked to stop."""
+        trial = self.trial
+        if self.detector.needs_scores:  # a resumed run may have been killed between its verdict and its summary
+            trial.failure = self.detector.verdict(self._validate())
+        while not trial.has_ended:
+            if self.state.is_compilation_due:
+                say("Compiling the model, which can take a minute. --train.compile=false skips this.")
+            self.progress.start_steps(is_typical=not self.state.is_compilation_due)
+            *earlier, last = steps = trial.take_stretch(self._needs_only_numbers, self.probes.awaits_jump)
+            self.progress.end_steps(len(steps), last.step, last.loss)
+            for stats in earlier:
+                self._record(stats, {}, {}, None)
+            self.step = self.probes.prober.steps_taken = last.step
+            probes, scores = Metrics(), Metrics()
+            if last.is_finite:
+                probes = self.probes.probe(last, trial.feed.last)
+                scores = self._validate() if self.detector.needs_scores or last.step % self._eval_every == 0 else {}
+                trial.failure = self.detector.verdict(scores)
+            self._record(last, probes, scores, trial.failure)
+            if trial.failure is None and self._save_if_due():
+                return
 
-    def after_steps(self, steps: list[StepStats]) -> None:
-        self.step = self.probes.prober.steps_taken = steps[-1].step
-        self.progress.end_steps(len(steps), self.step, steps[-1].loss)
-
-    def is_quiet(self, step: int) -> bool:
+    def _needs_only_numbers(self, step: int) -> bool:
+        """Returns whether nothing looks at the model after this step. Every rank must say the same."""
         is_stopping = self.stop.is_set() and self.state.ranks.count == 1  # several must first tell each other
         is_due = step % self._eval_every == 0 or step % self.config.train.checkpoint_every == 0
         return not (is_stopping or is_due or self.probes.is_due(step))
 
-    @property
-    def probes_next_jump(self) -> bool:
-        return self.probes.awaits_jump
-
-    def probe(self, stats: StepStats, examples: Examples) -> Metrics:
-        return self.probes.probe(stats, examples)
-
-    def validate(self, is_needed: bool) -> Metrics:
-        if not is_needed and self.step % self._eval_every:
-            return {}
+    def _validate(self) -> Metrics:
         place = f"step {self.step}/{self.schedule.steps}"
         self.progress.line.describe(f"{place}  validating")
         self._validate_initial_weights()
-        scores = self.validator.scores()
+        scores = self.trial.evaluate()
         say("  ".join([place, *(f"{key} {value:.4f}" for key, value in scores.items() if key.endswith(_SHOWN))]))
         self.results |= scores
         return scores
@@ -96,7 +96,7 @@ class RunRecorder(Observer):
         if "val/loss_init" not in self.results:  # put off until now, so that a slow run shows its speed at once
             self.results["val/loss_init"] = self.validator.initial_loss()
 
-    def record(self, stats: StepStats, probes: Metrics, scores: Metrics, failure: Failure | None) -> None:
+    def _record(self, stats: StepStats, probes: Metrics, scores: Metrics, failure: Failure | None) -> None:
         self.step = stats.step
         metrics = {"train/loss": stats.loss, "train/grad_norm": stats.grad_norm, "lr": stats.lr}
         if not stats.is_finite:  # the update was not applied, so this is the state before it
@@ -105,10 +105,7 @@ class RunRecorder(Observer):
             self._validate_initial_weights()
             metrics["objective"] = objective(failure.status if failure else "completed", self._latest()) or 0.0
         if stats.step == 1 or stats.step % self.config.log.every == 0 or probes or scores or failure:
-            counts = self.detector.history.metrics() if stats.is_finite else {}
-            if self.state.spike_guard is not None:
-                counts["train/skipped_spikes"] = self.state.spike_guard.skipped
-            self._log(metrics | counts | scores | probes, with_samples=bool(scores) and not failure)
+            self._log(metrics | stats.counts | scores | probes, with_samples=bool(scores) and not failure)
 
     def _log(self, metrics: Metrics, with_samples: bool) -> None:
         self.results |= {key: value for key, value in metrics.items() if not key.startswith("blocks/")}
@@ -121,7 +118,8 @@ class RunRecorder(Observer):
         self.logged_lines += 1
         self.tracker.log(line, picture)
 
-    def save_if_due(self) -> bool:
+    def _save_if_due(self) -> bool:
+        """Returns whether the run is asked to stop here."""
         train, is_last = self.config.train, self.step == self.schedule.steps
         is_overdue = time.monotonic() - self._checkpoint_time > 60 * train.checkpoint_minutes
         stopping, is_overdue = self.state.ranks.any(self.stop.is_set() and not is_last, is_overdue)
@@ -142,10 +140,10 @@ class RunRecorder(Observer):
     def _checkpoint(self, is_good: bool) -> None:
         if is_good:
             self._last_good_step = self.state.step
-        checkpoint = Checkpoint(
-            **self.state.checkpoint_fields(),
+        checkpoint = dataclasses.replace(
+            saved := self.trial.save(),
             results=self.results,
-            watch=self.detector.state() | self.probes.findings.state(),
+            watch=saved.watch | self.probes.findings.state(),
             seconds=time.monotonic() - self._start_time,
             metric_lines=self.logged_lines,
             last_good_step=self._last_good_step,
@@ -158,9 +156,9 @@ class RunRecorder(Observer):
         self.state.ranks.first_does(save)
         self._checkpoint_time = time.monotonic()
 
-    def conclude(self, failure: Failure | None) -> Status:
+    def conclude(self) -> Status:
         """Returns the status of a run whose loop has ended, after the post-mortem if it failed."""
-        if failure is None:
+        if (failure := self.trial.failure) is None:
             return "completed" if self.step == self.schedule.steps else "interrupted"
         if failure.status == "collapsed":  # so that its model can be exported again
             self._checkpoint(is_good=False)

@@ -70,10 +70,10 @@ class Plan:
     code: UserCode
     built: Built = Built(None, {})  # noqa: RUF009
 
-    def meta_model(self, device: str = "meta") -> Any:
+    def meta_model(self, device: str = "meta", classes: int = _PLACEHOLDER_CLASSES) -> Any:
         """Returns the model without its pretrained weights, and by default without any."""
         with _blaming("model", self.origins), torch.device(device):
-            num_classes = self.config.model.arguments.get("num_classes", _PLACEHOLDER_CLASSES)
+            num_classes = self.config.model.arguments.get("num_classes", classes)
             model: Any = create_model(self.config, self.source, self.inputs, num_classes, load_weights=False)
             if self.config.train.grad_checkpointing:
                 model.set_grad_checkpointing()

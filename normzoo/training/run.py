@@ -1,7 +1,6 @@
 """A whole run: from a resolved config to a finished run folder."""
 
 import contextlib
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -22,15 +21,13 @@ from ..terminal import say
 from .announcements import announce, tell_outcome
 from .export import export_model, tell_class_order
 from .launcher import create_accelerator
-from .loop import run_loop
-from .model import create_trainable_model, explain_missing_model
+from .model import explain_missing_model
 from .ranks import Ranks
 from .recorder import RunRecorder
 from .resolve import Plan
 from .signals import stop_requests
-from .state import TrainState
 from .trained_on import check_pretrained, save_trained_on
-from .validation import Validator
+from .trial import Trial
 
 
 def train(
@@ -64,11 +61,10 @@ def train(
     if replay is not None:
         RunFolder(replay.parent.parent).check_same(plan.config, record)
 
-    model = create_trainable_model(config, plan.source, plan.inputs, data.classes, data)
-    plain_model = copy.deepcopy(model)
-    state = TrainState(plan, data, model, accelerator)
+    schedule = plan.schedule(len(data.train))
+    trial = Trial(plan, data, schedule)
     folder = RunFolder(Path(ranks.first_does(lambda: config.out or str(fresh_folder(name)))))
-    recorder = RunRecorder(state, plan.schedule(len(data.train)), Validator(state, plain_model, data.val), folder)
+    recorder = RunRecorder(trial, schedule, folder)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(folder.release)
         ranks.first_does(lambda: folder.claim(resume))
@@ -139,8 +135,9 @@ def _run_and_record(recorder: RunRecorder, data: Data) -> Summary:
         try:
             if tracker is not None:
                 tracker.catch_up(folder.read_metrics())
-            with recorder.progress.line:
-                outcome = recorder.conclude(run_loop(recorder.state, recorder.schedule, recorder.detector, recorder))
+            with recorder.progress.line, recorder.trial:
+                recorder.train()
+                outcome = recorder.conclude()
             if outcome in ("completed", "collapsed"):
                 _export(recorder, data)
             status = outcome

@@ -10,6 +10,7 @@ from ..config.layers import parse_overrides
 from ..config.loading import Origins, import_user_code
 from ..config.plugins import find_plugins, hash_plugins
 from ..config.schema import Config
+from ..config.user_code import registered
 from ..data.batches import InputFormat
 from ..errors import UserError
 from ..files import user_path
@@ -55,7 +56,9 @@ def open_run(path: str, step: int | None, overrides: Sequence[str] = (), allowed
 
     checkpoints = list_checkpoints(folder.checkpoints)
     steps = ", ".join(map(str, checkpoints)) or "none"
-    has_export = folder.has_model and not migrations.may_be_bare_export(folder.model, config.model.name)
+    name = config.model.name or ""
+    is_users = ("model", name) in registered()
+    has_export = folder.has_model and (not is_users or migrations.is_export_of(name, folder.model))
     if step is None and not has_export:
         summary = folder.read_summary()
         if summary.status not in ("completed", "collapsed") or summary.step not in checkpoints:

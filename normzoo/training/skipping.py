@@ -1,25 +1,27 @@
 """Lets the device undo a step by itself, on a condition that the host has not read."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..internals import foreach_copy_, fused_update_skipped_if, scaler_tensors
+from ..internals import foreach_copy_, forget_unscaling, fused_update_skipped_if, scaler_tensors
 from .sharding import local
+
+SYNCHRONOUS_DEVICES: tuple[str, ...] = ("cpu",)  # where reading a result costs nothing
 
 
 class Backup:
     """Copies of tensors, joined by dtype, so that any number of them take a few kernels."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._joined = [_join(group) for group in _by_dtype(tensors)]
+    def __init__(self, tensors: Callable[[], Sequence[Tensor]]) -> None:
+        """`tensors` is asked again when they are restored, as a norm may assign its buffers anew."""
+        self._tensors, self._joined = tensors, [_join(group) for group in _by_dtype(tensors())]
 
-    def restore(self, tensors: Sequence[Tensor], only_if: Tensor | None = None) -> None:
-        for group, before in zip(_by_dtype(tensors), self._joined, strict=True):
+    def restore(self, only_if: Tensor | None = None) -> None:
+        for group, before in zip(_by_dtype(self._tensors()), self._joined, strict=True):
             values = before if only_if is None else torch.where(only_if, before, _join(group))
             parts = values.split([tensor.numel() for tensor in group])
             foreach_copy_(group, [part.view_as(tensor) for part, tensor in zip(parts, group, strict=True)])
@@ -36,20 +38,30 @@ def _join(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-def has_plain_state(optimizer: Optimizer) -> bool:
-    """Returns whether it keeps only tensors and numbers for each parameter, which `update_skipped_if` can restore."""
-    return all(
+def can_skip_on_device(optimizer: Optimizer) -> bool:
+    """Returns false where reading a condition is free, and for an optimiser with a state that cannot be restored."""
+    return optimizer.param_groups[0]["params"][0].device.type not in SYNCHRONOUS_DEVICES and all(
         isinstance(slots, dict) and all(isinstance(value, Tensor | int | float) for value in slots.values())
         for slots in optimizer.state.values()
     )
 
 
-@contextlib.contextmanager
-def update_skipped_if(condition: Tensor, optimizer: Optimizer, scaler: Any) -> Iterator[Callable[[], None]]:
-    """Leaves the weights, the optimiser and the loss scaler as they were on the device, if the condition holds.
+def run_unless(
+    condition: Tensor, apply: Callable[[], None], optimizer: Optimizer, scaler: Any, buffers: Backup
+) -> Callable[[], None]:
+    """Runs the optimiser's step. If the condition holds, the model, the optimiser and the scaler stay as they were.
 
-    An optimiser may also count its steps on the host. This yields the function that takes those counts back.
+    An optimiser may also count its steps on the host. This returns the function that takes those counts back.
     """
+    if not can_skip_on_device(optimizer):
+        if condition:
+            buffers.restore()
+            forget_unscaling(scaler)
+        else:
+            apply()
+        return lambda: None
+
+    buffers.restore(only_if=condition)
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     on_device, device = weights + scaler_tensors(scaler), weights[0].device
 
@@ -69,8 +81,9 @@ def update_skipped_if(condition: Tensor, optimizer: Optimizer, scaler: Any) -> I
 
     if is_fused:  # its kernel takes the condition, so nothing need be copied
         with fused_update_skipped_if(condition, optimizer):
-            yield rewind
+            apply()
     else:
-        backup = Backup(on_device)
-        yield rewind
-        backup.restore(on_device, only_if=condition)
+        backup = Backup(lambda: on_device)
+        apply()
+        backup.restore(only_if=condition)
+    return rewind

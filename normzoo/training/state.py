@@ -23,23 +23,22 @@ from . import launcher, sharding
 from .ema import Ema
 from .gradient_norm import GradientNorm
 from .graph import GraphedPasses
+from .guards import SpikeGuard
 from .microbatches import count_microbatches
 from .optimizer import create_optimizer, group_names, regroup
 from .ranks import Ranks
 from .resolve import Plan
-from .skipping import has_plain_state
-from .spike_guard import SpikeGuard
+from .skipping import can_skip_on_device
 
 # A run shows its speed before it pauses to compile or capture. Fixed by step, so that a resumed run does the same.
 EAGER_STEPS = 3
-SYNCHRONOUS_DEVICES: tuple[str, ...] = ("cpu",)  # where reading a result costs nothing
 
 
 class TrainState:
     def __init__(self, plan: Plan, data: Data, model: Any, accelerator: Accelerator) -> None:
         self.plan = plan
         self.config = config = plan.config
-        self.accelerator = accelerator
+        self.accelerator, self.device = accelerator, accelerator.device
         self.ranks = Ranks(accelerator)
         self.step = 0  # updates so far
         self.task = create_task(config, plan.inputs, model)
@@ -82,7 +81,7 @@ class TrainState:
 
     @property
     def can_queue_steps(self) -> bool:
-        return self.accelerator.device.type not in SYNCHRONOUS_DEVICES and has_plain_state(self.optimizer)
+        return can_skip_on_device(self.optimizer)
 
     def first_examples(self) -> dict[str, Tensor]:
         """Returns this process's share of the first training batch."""

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import normzoo
 from normzoo.runs.checkpoints import read_checkpoint
-from normzoo.training import loop
+from normzoo.training import trial
 
 PRESETS = sorted(path.stem for path in (ROOT / "configs/presets").glob("*.yaml"))
 AUGMENT = "augment: {crop: pad, padding: 1, flip: true, randaugment: 9, erasing: 0.5, mixup: 1, cutmix: 1}"
@@ -44,12 +44,12 @@ def test_the_device_sees_each_kind_of_wait_and_mistake(waits):
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_steady_steps_never_wait_and_give_the_cpus_run(family, cli, monkeypatch):
-    monkeypatch.setattr(loop, "MAX_QUEUED_STEPS", 4)
+    monkeypatch.setattr(trial, "MAX_QUEUED_STEPS", 4)
     options, before = ["--train.steps=7", "--monitor.every=off"], {}
     cli(*arguments("cpu", family, *options))
     with pretending() as waits, before_each_step(lambda step, *_: before.update({step: len(waits)})):
         cli(*arguments("device", family, *options))
-    # Steps 1 and 6 are waited for, and 2 to 5 are read together.
+    # Step 1 is waited for, 2 to 5 are read together, and 6 is read before the last.
     assert [before[step + 1] - before[step] for step in range(1, 7)] == [1, 0, 0, 0, 1, 1], waits[before[1] :]
     for line, expected in zip(read_metrics("device"), read_metrics("cpu"), strict=True):
         tolerance = 0.02 if family == "convnext" else 1e-4  # off the CPU, Muon orthogonalises in bf16
