@@ -23,8 +23,8 @@ from measuring import (
 
 from normzoo.config.loading import load_config
 from normzoo.models.description import text_table
-from normzoo.training import hardware
-from normzoo.training.resolve import resolve
+from normzoo.training.setup import hardware
+from normzoo.training.setup.resolve import resolve
 
 LOG_EVERY, WARM_STEPS = 1, 5
 TIMM_MODELS = {

@@ -18,7 +18,7 @@ from measuring import BATCH, choose_flags, measure, peer_command
 
 import normzoo
 from normzoo.config.loading import load_config
-from normzoo.training import hardware
+from normzoo.training.setup import hardware
 
 NORMS, LEARNING_RATES, SEEDS = ("layernorm", "dyt"), 7, 3
 RECIPE = load_config("ablation.yaml", [])[0]

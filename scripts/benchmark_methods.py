@@ -12,8 +12,8 @@ import yaml
 from normzoo.config.loading import PRESETS
 from normzoo.internals import dynamo_config
 from normzoo.reports.sweep_tables import Table
-from normzoo.training import hardware
-from normzoo.training.compiling import compile_blocks
+from normzoo.training.setup import hardware
+from normzoo.training.setup.compiling import compile_blocks
 
 MODEL: dict[str, Any] = {"model_name": "vit_tiny_patch16_224_nz", "img_size": 32, "patch_size": 4, "num_classes": 10}
 PRESET_NAMES = (

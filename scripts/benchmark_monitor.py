@@ -14,7 +14,7 @@ from typing import Any
 import normzoo
 from normzoo.stability.outcome import FailureDetector
 from normzoo.stability.prober import Prober
-from normzoo.training.probing import RunProbes
+from normzoo.training.recording.probing import RunProbes
 
 # Everything that the monitor adds: the optimiser's two hooks, then the probes and each step's bookkeeping.
 TIMED = ((Prober, "_before_update"), (Prober, "_after_update"), (RunProbes, "probe"), (FailureDetector, "add"))

@@ -21,7 +21,7 @@ from gpu_trials import CHECKS, ON_GPU
 from measuring import running
 
 import normzoo
-from normzoo.training import hardware
+from normzoo.training.setup import hardware
 
 _BYTES_PER_GROUP = 3 << 30
 _OUTPUT_TAIL = 2000

@@ -26,8 +26,9 @@ from stepping import Trainer
 
 import normzoo
 from normzoo.cli import main as command
-from normzoo.training import hardware, skipping
+from normzoo.training.setup import hardware
 from normzoo.training.trial import MAX_QUEUED_STEPS
+from normzoo.training.updating import skipping
 
 Check = Callable[[], dict[str, Any]]
 ON_GPU = hardware.device_type() == "cuda"

@@ -14,9 +14,9 @@ from normzoo.api import Overrides
 from normzoo.config.layers import as_overrides
 from normzoo.config.loading import load_config
 from normzoo.data.dataset import load_data
-from normzoo.training import hardware
 from normzoo.training.graph import CHECKED_REPLAYS
-from normzoo.training.resolve import resolve
+from normzoo.training.setup import hardware
+from normzoo.training.setup.resolve import resolve
 from normzoo.training.state import EAGER_STEPS
 from normzoo.training.trial import GivenLearningRates, Trial
 

@@ -14,7 +14,8 @@ from helpers import before_each_step
 from normzoo.cli import main
 from normzoo.data.batches import TrainBatches
 from normzoo.errors import UserError
-from normzoo.training import launcher, skipping
+from normzoo.training.distributed import launcher
+from normzoo.training.updating import skipping
 
 RANK = os.environ["RANK"]
 CROP = TrainBatches.crop

@@ -7,7 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from normzoo.training import graph, hardware
+from normzoo.training import graph
+from normzoo.training.setup import hardware
 
 _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -53,6 +54,6 @@ def recorded_graphs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(graph, "CudaGraph", RecordedGraph)
         patch.setattr(hardware, "GRAPH_DEVICES", ("cpu",))
-        patch.setattr("normzoo.training.skipping.SYNCHRONOUS_DEVICES", ())
+        patch.setattr("normzoo.training.updating.skipping.SYNCHRONOUS_DEVICES", ())
         RecordedGraph.replays = 0
         yield RecordedGraph

@@ -11,7 +11,7 @@ from timm.data import ImageDataset
 from timm.data.readers.class_map import load_class_map
 
 from normzoo.data.batches import InputFormat
-from normzoo.training.export import export_model, tell_class_order
+from normzoo.training.recording.export import export_model, tell_class_order
 
 
 def export(classes, folder="model", family="vit", is_subset=False):

@@ -17,9 +17,9 @@ import normzoo
 from normzoo.config.schema import TrainConfig
 from normzoo.models.layers.depthwise import DepthwiseConv
 from normzoo.models.structure import structure_of
-from normzoo.training import compiling, microbatches
-from normzoo.training.cpu_rewrites import CpuRewrites
-from normzoo.training.hardware import can_compile
+from normzoo.training.setup import compiling, microbatches
+from normzoo.training.setup.cpu_rewrites import CpuRewrites
+from normzoo.training.setup.hardware import can_compile
 
 needs_compiler = pytest.mark.skipif(not can_compile(), reason="needs a C++ compiler")
 

@@ -15,8 +15,9 @@ import normzoo
 from normzoo.config.loading import load_config
 from normzoo.data.dataset import load_data
 from normzoo.experiments.short_runs import brief_trial
-from normzoo.training import graph, hardware
-from normzoo.training.resolve import resolve
+from normzoo.training import graph
+from normzoo.training.setup import hardware
+from normzoo.training.setup.resolve import resolve
 from normzoo.training.state import EAGER_STEPS
 
 pytestmark = pytest.mark.cpu

@@ -93,7 +93,9 @@ def test_a_run_is_scored_with_its_own_code_or_not_at_all(code, option, cli):
 
 def test_a_wrapper_that_was_exported_bare_is_scored_from_its_checkpoint(cli, monkeypatch):
     Path("mine.py").write_text(WRAPPER.format(2))
-    monkeypatch.setattr("normzoo.training.export._reloading_fault", lambda *given: None)  # as earlier releases did
+    monkeypatch.setattr(
+        "normzoo.training.recording.export._reloading_fault", lambda *given: None
+    )  # as earlier releases did
     cli(*train_arguments("run", "--model.name=wrapped_vit", "--imports=[mine.py]", *SHORT))
     scores = json.loads("{" + cli("eval", "run").partition("{")[2])
     assert Path("run/model").is_dir() and scores["val/loss"] == pytest.approx(read_summary("run")["val/loss"], rel=1e-6)

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, read_summary, train_arguments
 
-from normzoo.training import launcher
-from normzoo.training.hardware import cores_per_process
+from normzoo.training.distributed import launcher
+from normzoo.training.setup.hardware import cores_per_process
 
 pytestmark = pytest.mark.cpu
 

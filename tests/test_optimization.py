@@ -13,8 +13,8 @@ from normzoo.config.schedule import create_schedule
 from normzoo.config.schema import OptimConfig
 from normzoo.data.batches import InputFormat
 from normzoo.tasks.classification import Classification
-from normzoo.training.ema import Ema
-from normzoo.training.optimizer import create_optimizer, set_learning_rate
+from normzoo.training.setup.optimizer import create_optimizer, set_learning_rate
+from normzoo.training.updating.ema import Ema
 
 
 def config(*overrides):

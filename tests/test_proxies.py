@@ -20,7 +20,7 @@ from normzoo.reports.ladder import trend
 from normzoo.reports.ladder_report import _lr_trend
 from normzoo.runs.folder import RunFolder
 from normzoo.runs.trials import TrialRecord
-from normzoo.training.resolve import resolve
+from normzoo.training.setup.resolve import resolve
 
 
 def built(config, *overrides):

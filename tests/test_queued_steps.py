@@ -14,8 +14,8 @@ from normzoo.data.batches import TrainBatches
 from normzoo.errors import UserError
 from normzoo.runs.checkpoints import list_checkpoints, read_checkpoint
 from normzoo.stability import outcome
-from normzoo.training import guards
 from normzoo.training.trial import Trial
+from normzoo.training.updating import guards
 
 pytestmark = pytest.mark.cpu
 OPTIONS = ["--train.steps=16", "--model.depth=1", "--train.ema=0.9", "--train.eval_every=99", "--monitor.every=off"]
@@ -33,7 +33,7 @@ def queueing():
         return steps
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("normzoo.training.skipping.SYNCHRONOUS_DEVICES", ())
+        patch.setattr("normzoo.training.updating.skipping.SYNCHRONOUS_DEVICES", ())
         patch.setattr(Trial, "_read", reading)
         yield applied
 

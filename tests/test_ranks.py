@@ -12,7 +12,7 @@ from helpers import ROOT, read_metrics, read_summary, train_arguments, weights
 from test_resume import terminated_at
 from torch.testing import assert_close
 
-from normzoo.training.sharding import SHARDED_OPTIMIZERS
+from normzoo.training.distributed.sharding import SHARDED_OPTIMIZERS
 
 pytestmark = [pytest.mark.cpu, pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")]
 # With Adam's usual epsilon, a weight whose gradient is only rounding noise takes full-sized steps.

@@ -20,7 +20,7 @@ from wandb_mock import WandbMock
 
 from normzoo.runs.checkpoints import list_checkpoints
 from normzoo.runs.folder import RunFolder
-from normzoo.training import hardware
+from normzoo.training.setup import hardware
 
 pytestmark = pytest.mark.cpu
 RANDOM = ["--model.drop_path_rate=0.2", "--augment.crop=pad", "--train.ema=0.9", "--train.accumulation=2"]

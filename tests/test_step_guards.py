@@ -8,8 +8,8 @@ from helpers import before_each_step, read_metrics, read_summary, train_argument
 from test_resume import assert_identical, terminated_at
 from torch.testing import assert_close
 
-from normzoo.training import guards
-from normzoo.training.guards import SpikeGuard, StopFlag
+from normzoo.training.updating import guards
+from normzoo.training.updating.guards import SpikeGuard, StopFlag
 
 pytestmark = pytest.mark.cpu
 

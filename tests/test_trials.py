@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from normzoo.config.loading import load_config
 from normzoo.data.dataset import load_data
-from normzoo.training.muon import quick_muon
-from normzoo.training.resolve import resolve
+from normzoo.training.setup.resolve import resolve
 from normzoo.training.trial import Trial
+from normzoo.training.updating.muon import quick_muon
 
 pytestmark = pytest.mark.cpu
 OPTIONS = ["--optim.schedule=wsd", "--optim.warmup_steps=2", "--train.ema=0.9", "--model.drop_path_rate=0.2"]

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from helpers import read_metrics, train_arguments, write_class_folders, write_sweep
 
-from normzoo.training import hardware
+from normzoo.training.setup import hardware
 
 
 @pytest.mark.cpu

@@ -15,7 +15,7 @@ from ..reports.frames import frame
 from ..runs.folder import RunFolder
 from ..runs.records import FORMAT_VERSION
 from ..terminal import say
-from ..training.process_settings import borrowing_process_settings
+from ..training.setup.process_settings import borrowing_process_settings
 from . import PathLike
 
 

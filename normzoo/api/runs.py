@@ -13,9 +13,9 @@ from ..experiments.sweeps.agent import is_under_agent, train_for_agent
 from ..files import user_path
 from ..runs.folder import RunFolder
 from ..training import run as training
-from ..training.process_settings import borrowing_process_settings
-from ..training.resolve import resolve
-from ..training.saved_run import open_run
+from ..training.recording.saved_run import open_run
+from ..training.setup.process_settings import borrowing_process_settings
+from ..training.setup.resolve import resolve
 from . import Overrides, PathLike, Source, as_source
 
 if TYPE_CHECKING:

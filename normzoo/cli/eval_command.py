@@ -19,9 +19,9 @@ from ..tasks import create_task
 from ..tasks.frechet import FeatureExtractor, frechet_distance
 from ..tasks.sampling import sample
 from ..terminal import console, with_progress
-from ..training.model import model_folder
-from ..training.saved_run import SavedRun, open_run
-from ..training.trained_on import check_unseen
+from ..training.recording.saved_run import SavedRun, open_run
+from ..training.recording.trained_on import check_unseen
+from ..training.setup.model import model_folder
 from ..training.validation import mean_scores, score_images
 from .arguments import at_least
 from .sample_command import SAMPLING_KEYS

@@ -9,7 +9,7 @@ from ..errors import UserError
 from ..files import user_path
 from ..tasks.sampling import GRID_CLASSES, sample, save_grid, to_picture
 from ..terminal import say, with_progress
-from ..training.saved_run import SavedRun, open_run
+from ..training.recording.saved_run import SavedRun, open_run
 from .arguments import at_least
 
 SAMPLING_KEYS = ("diffusion.sample", "diffusion.guidance", "train.batch_size", "train.threads")

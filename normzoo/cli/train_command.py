@@ -2,7 +2,7 @@ import argparse
 
 from ..api.runs import train
 from ..config.loading import load_config
-from ..training.resolve import resolve
+from ..training.setup.resolve import resolve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,8 +14,8 @@ from ..errors import UserError
 from ..runs.fingerprints import fingerprints
 from ..runs.folder import RunFolder
 from ..terminal import say
-from ..training import hardware
-from ..training.resolve import Plan, resolve
+from ..training.setup import hardware
+from ..training.setup.resolve import Plan, resolve
 from .remedies import Change, combined_changes, single_changes
 from .replays import Replay, Replayed
 from .sweeps.workers import Ending, run_jobs

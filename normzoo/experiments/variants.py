@@ -10,8 +10,8 @@ from ..config.layers import parse_overrides
 from ..config.loading import config_from_defaults, load_config
 from ..data.dataset import Data, load_data
 from ..errors import UserError
-from ..training import hardware
-from ..training.resolve import Plan, check_proxies_differ, is_refusal, resolve
+from ..training.setup import hardware
+from ..training.setup.resolve import Plan, check_proxies_differ, is_refusal, resolve
 from .coordinate_check import check_applies, coordinate_check
 from .inspection import affordable_images, inspect_at_initialization, sharpness_is_quick
 from .lr_range import ramp

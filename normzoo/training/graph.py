@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..errors import SettingError
 from ..tasks.base import Examples
 from ..terminal import say
-from .skipping import Backup
+from .updating.skipping import Backup
 
 CHECKED_REPLAYS = 3
 _GRADIENT_TOLERANCE = 0.02  # some backward kernels add in any order, and in bf16; a forward pass repeats exactly

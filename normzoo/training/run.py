@@ -18,15 +18,15 @@ from ..runs.records import Status, Summary
 from ..runs.tracking import Tracker
 from ..tasks.sampling import import_diffusers
 from ..terminal import say
-from .announcements import announce, tell_outcome
-from .export import export_model, tell_class_order
-from .launcher import create_accelerator
-from .model import explain_missing_model
-from .ranks import Ranks
-from .recorder import RunRecorder
-from .resolve import Plan
-from .signals import stop_requests
-from .trained_on import check_pretrained, save_trained_on
+from .distributed.launcher import create_accelerator
+from .distributed.ranks import Ranks
+from .recording.announcements import announce, tell_outcome
+from .recording.export import export_model, tell_class_order
+from .recording.recorder import RunRecorder
+from .recording.signals import stop_requests
+from .recording.trained_on import check_pretrained, save_trained_on
+from .setup.model import explain_missing_model
+from .setup.resolve import Plan
 from .trial import Trial
 
 

@@ -19,16 +19,16 @@ from ..models.structure import structure_of
 from ..runs import migrations
 from ..runs.records import Checkpoint
 from ..tasks import create_task
-from . import launcher, sharding
-from .ema import Ema
-from .gradient_norm import GradientNorm
+from .distributed import launcher, sharding
+from .distributed.ranks import Ranks
 from .graph import GraphedPasses
-from .guards import SpikeGuard
-from .microbatches import count_microbatches
-from .optimizer import create_optimizer, group_names, regroup
-from .ranks import Ranks
-from .resolve import Plan
-from .skipping import can_skip_on_device
+from .setup.microbatches import count_microbatches
+from .setup.optimizer import create_optimizer, group_names, regroup
+from .setup.resolve import Plan
+from .updating.ema import Ema
+from .updating.gradient_norm import GradientNorm
+from .updating.guards import SpikeGuard
+from .updating.skipping import can_skip_on_device
 
 # A run shows its speed before it pauses to compile or capture. Fixed by step, so that a resumed run does the same.
 EAGER_STEPS = 3
@@ -111,7 +111,7 @@ class TrainState:
         return self._awaits_compilation and self.step >= EAGER_STEPS
 
     def compile(self) -> None:
-        from .compiling import compile_blocks  # the compiler is slow to import
+        from .setup.compiling import compile_blocks  # the compiler is slow to import
 
         compile_blocks(self.model, self.compile_key)
         self._awaits_compilation = False

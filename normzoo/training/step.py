@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from ..internals import full_tensor, scratch_buffers
 from ..tasks.base import Examples
 from .graph import Passes
-from .guards import StopFlag
-from .hardware import tensor_float32
-from .muon import quick_muon
-from .optimizer import clip_adaptively, set_learning_rate
-from .skipping import Backup, run_unless
+from .setup.hardware import tensor_float32
+from .setup.optimizer import clip_adaptively, set_learning_rate
 from .state import EAGER_STEPS, TrainState
+from .updating.guards import StopFlag
+from .updating.muon import quick_muon
+from .updating.skipping import Backup, run_unless
 
 
 class Update(NamedTuple):

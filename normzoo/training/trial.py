@@ -14,13 +14,13 @@ from ..data.dataset import Data
 from ..runs.records import Checkpoint, Metrics
 from ..stability.outcome import Failure, FailureDetector
 from ..tasks.base import Examples
-from .feed import Feed
-from .guards import StopFlag
-from .launcher import create_accelerator
-from .model import create_trainable_model
-from .resolve import Plan
+from .distributed.launcher import create_accelerator
+from .setup.model import create_trainable_model
+from .setup.resolve import Plan
 from .state import TrainState
 from .step import Update, update
+from .updating.feed import Feed
+from .updating.guards import StopFlag
 from .validation import Validator
 
 MAX_QUEUED_STEPS = 24  # the log, the progress line and a signal to several ranks wait for them

@@ -11,7 +11,7 @@ from trial_files import Row, write_rows
 from normzoo.config.loading import load_config
 from normzoo.data.dataset import load_data
 from normzoo.data.images import Split
-from normzoo.training.resolve import resolve
+from normzoo.training.setup.resolve import resolve
 
 SIZE = 32
 INVERSE_PENALTIES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)

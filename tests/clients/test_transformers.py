@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoModelForImageClassification
 
 from normzoo import WeightsMismatchError
 from normzoo.data.batches import InputFormat
-from normzoo.training.export import export_model
+from normzoo.training.recording.export import export_model
 
 each_classifier = pytest.mark.parametrize("family", ["vit", "cait", "convnext"])
 

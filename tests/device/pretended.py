@@ -14,7 +14,7 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
-from normzoo.training import hardware
+from normzoo.training.setup import hardware
 
 
 class _Backend(backend_registration._DummyBackendModule):

@@ -15,8 +15,8 @@ from ...runs.folder import RunFolder
 from ...runs.tracking import Tracker
 from ...runs.trials import TrialRecord, label, with_trial_defaults
 from ...terminal import is_first_rank, say
-from ...training.resolve import is_refusal, resolve
 from ...training.run import train
+from ...training.setup.resolve import is_refusal, resolve
 from .parameters import as_arguments
 
 _VARIABLES = ("WANDB_SWEEP_ID", "WANDB_RUN_ID")

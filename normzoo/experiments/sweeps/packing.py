@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ...training import hardware
-from ...training.resolve import Plan
+from ...training.setup import hardware
+from ...training.setup.resolve import Plan
 
 MAX_TRIALS_PER_GPU = 4
 _BYTES_PER_TRIAL = 6 << 30  # CUDA's own, the data kept on the device, and a small model's step

@@ -20,10 +20,10 @@ from ...runs.fingerprints import fingerprints
 from ...runs.folder import RunFolder, differences
 from ...runs.trials import TrialRecord, changes_result, find_runs, identity, label, settings, with_trial_defaults
 from ...terminal import with_progress
-from ...training import hardware
-from ...training.resolve import Built, Plan, check_proxies_differ, is_refusal, resolve
+from ...training.recording.trained_on import check_pretrained
 from ...training.run import train
-from ...training.trained_on import check_pretrained
+from ...training.setup import hardware
+from ...training.setup.resolve import Built, Plan, check_proxies_differ, is_refusal, resolve
 from .packing import trials_at_a_time
 from .sweep_file import Cell, SweepFile
 from .workers import Ending

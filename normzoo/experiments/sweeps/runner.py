@@ -14,7 +14,7 @@ from typing import Protocol
 
 from ...runs.folder import RunFolder
 from ...terminal import StatusLine, duration, say
-from ...training.signals import stop_requests
+from ...training.recording.signals import stop_requests
 from .planning import Trial
 from .workers import Ending, run_jobs
 

@@ -21,8 +21,8 @@ from ...config.schema import DataConfig
 from ...data.dataset import Data, load_data
 from ...errors import UserError
 from ...runs.folder import FolderInUseError
-from ...training import hardware
-from ...training.resolve import Plan
+from ...training.setup import hardware
+from ...training.setup.resolve import Plan
 
 _KEPT_DATA_SETS = 2
 _unpack_once = functools.cache(unpack_plugins)

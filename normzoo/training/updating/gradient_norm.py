@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ..models.mup import scaled_parameters
+from ...models.mup import scaled_parameters
 
 
 class GradientNorm:

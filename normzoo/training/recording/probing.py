@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..config.schedule import Schedule
-from ..runs.records import Metrics, PostMortem
-from ..stability.outcome import Failure, FailureDetector
-from ..stability.postmortem import Findings, trace_non_finite
-from ..stability.prober import PROBE_IMAGES, Prober
-from ..tasks.base import Examples
-from .state import TrainState
-from .trial import StepStats
+from ...config.schedule import Schedule
+from ...runs.records import Metrics, PostMortem
+from ...stability.outcome import Failure, FailureDetector
+from ...stability.postmortem import Findings, trace_non_finite
+from ...stability.prober import PROBE_IMAGES, Prober
+from ...tasks.base import Examples
+from ..state import TrainState
+from ..trial import StepStats
 
 SHARPNESS_IMAGES = 64
 

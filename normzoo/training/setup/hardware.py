@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from ..config.schema import TrainConfig
-from ..errors import SettingError
-from ..internals import cpu_has_fast_bf16
-from ..version import __version__
+from ...config.schema import TrainConfig
+from ...errors import SettingError
+from ...internals import cpu_has_fast_bf16
+from ...version import __version__
 
 # Forward-pass FLOPs of a whole run above which compiling repays its minute or so.
 COMPILE_ABOVE_FLOPS = {"cpu": 1.5e13, "cuda": 3e15}

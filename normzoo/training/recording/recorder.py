@@ -6,18 +6,18 @@ import threading
 import time
 from typing import Any
 
-from ..config.schedule import Schedule
-from ..files import flush_to_disk
-from ..runs.checkpoints import checkpoint_name, save_checkpoint
-from ..runs.folder import RunFolder
-from ..runs.records import ENDED, Checkpoint, Metrics, PostMortem, Status, Summary, objective
-from ..runs.tracking import Tracker
-from ..stability.outcome import Failure
-from ..terminal import say
-from . import hardware
+from ...config.schedule import Schedule
+from ...files import flush_to_disk
+from ...runs.checkpoints import checkpoint_name, save_checkpoint
+from ...runs.folder import RunFolder
+from ...runs.records import ENDED, Checkpoint, Metrics, PostMortem, Status, Summary, objective
+from ...runs.tracking import Tracker
+from ...stability.outcome import Failure
+from ...terminal import say
+from ..setup import hardware
+from ..trial import StepStats, Trial
 from .probing import RunProbes
 from .progress import TrainingProgress
-from .trial import StepStats, Trial
 
 _VALIDATIONS_PER_RUN = 5
 _SHOWN = ("/loss", "/top1", "/mse")

@@ -2,13 +2,13 @@
 
 import shlex
 
-from ..data.dataset import Data
-from ..models.discovery import find_norms
-from ..runs.folder import RunFolder
-from ..runs.records import Summary
-from ..terminal import duration, say
+from ...data.dataset import Data
+from ...models.discovery import find_norms
+from ...runs.folder import RunFolder
+from ...runs.records import Summary
+from ...terminal import duration, say
+from ..setup.resolve import Plan
 from .recorder import RunRecorder
-from .resolve import Plan
 
 
 def announce(recorder: RunRecorder, plan: Plan, data: Data) -> None:

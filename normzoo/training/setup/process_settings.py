@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..internals import accelerate_state, dynamo_config
+from ...internals import accelerate_state, dynamo_config
 from . import hardware
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from ..internals import inductor_pass_class
+from ...internals import inductor_pass_class
 
 aten = torch.ops.aten
 _ROWS_PER_TILE = range(32, 7, -1)

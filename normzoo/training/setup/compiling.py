@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..internals import dynamo_config, inductor_options
-from ..models.structure import structure_of
+from ...internals import dynamo_config, inductor_options
+from ...models.structure import structure_of
 from .cpu_rewrites import CpuRewrites
 
 _compiled_for: list[object] = []  # what this process holds code for

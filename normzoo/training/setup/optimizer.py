@@ -15,11 +15,11 @@ from timm.utils.agc import unitwise_norm
 from torch import nn
 from torch.optim import Optimizer
 
-from ..config.schema import OptimConfig
-from ..errors import OptionError, RefusedCombinationError
-from ..models.mup import Factors, scaled_parameters, split_by_factors
-from ..models.structure import structure_of
-from ..names import suggest
+from ...config.schema import OptimConfig
+from ...errors import OptionError, RefusedCombinationError
+from ...models.mup import Factors, scaled_parameters, split_by_factors
+from ...models.structure import structure_of
+from ...names import suggest
 
 
 def parameter_groups(

@@ -12,17 +12,17 @@ import torch
 from timm.models import parse_model_name, resolve_model_input_args, split_model_name_tag
 from torch import Tensor, nn
 
-from ..config.schema import Config, ModelConfig
-from ..data.batches import EvalBatches, InputFormat
-from ..data.dataset import Data
-from ..data.sources import find_source
-from ..errors import OptionError, UserError
-from ..models.catalog import MODELS
-from ..models.options import parse_option
-from ..models.swap import SWAPPED_ARCHITECTURE, swap_arguments, swap_norms
-from ..names import suggest
-from ..runs.checkpoints import list_checkpoints
-from ..runs.folder import RunFolder
+from ...config.schema import Config, ModelConfig
+from ...data.batches import EvalBatches, InputFormat
+from ...data.dataset import Data
+from ...data.sources import find_source
+from ...errors import OptionError, UserError
+from ...models.catalog import MODELS
+from ...models.options import parse_option
+from ...models.swap import SWAPPED_ARCHITECTURE, swap_arguments, swap_norms
+from ...names import suggest
+from ...runs.checkpoints import list_checkpoints
+from ...runs.folder import RunFolder
 from .proxy import proxy_arguments
 
 _SHIFT_IMAGES = 16

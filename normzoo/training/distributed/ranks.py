@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor
 
-from ..errors import UserError
+from ...errors import UserError
 
 T = TypeVar("T")
 

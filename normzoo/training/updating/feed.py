@@ -4,10 +4,10 @@ import contextlib
 import math
 from collections.abc import Generator
 
-from ..data.batches import Batch
-from ..errors import UserError
-from ..tasks.base import Examples
-from .state import TrainState
+from ...data.batches import Batch
+from ...errors import UserError
+from ...tasks.base import Examples
+from ..state import TrainState
 
 
 class Feed:

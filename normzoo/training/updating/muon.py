@@ -9,7 +9,7 @@ import torch
 from timm.optim import muon
 from torch import Tensor
 
-from ..internals import foreach_add_, foreach_copy_, foreach_mul_, newton_schulz_coefficients
+from ...internals import foreach_add_, foreach_copy_, foreach_mul_, newton_schulz_coefficients
 
 
 def _batched_muon(

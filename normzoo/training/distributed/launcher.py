@@ -13,10 +13,10 @@ import psutil
 import torch.distributed as dist
 from accelerate import Accelerator, InitProcessGroupKwargs
 
-from ..config.schema import Config, TrainConfig
-from ..errors import SettingError, UserError
-from ..internals import accelerate_state
-from . import hardware
+from ...config.schema import Config, TrainConfig
+from ...errors import SettingError, UserError
+from ...internals import accelerate_state
+from ..setup import hardware
 from .sharding import SHARDED_OPTIMIZERS
 
 FSDP_DEVICES = ("cuda",)

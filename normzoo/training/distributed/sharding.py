@@ -10,8 +10,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
-from ..internals import tree_map_only
-from ..models.structure import Structure
+from ...internals import tree_map_only
+from ...models.structure import Structure
 
 SHARDED_OPTIMIZERS = ("adamw", "adam", "radam", "radamw", "sgd", "lamb")  # those tested against unsharded updates
 

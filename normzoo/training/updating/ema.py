@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from ..internals import foreach_lerp_
-from .sharding import local, split_like
+from ...internals import foreach_lerp_
+from ..distributed.sharding import local, split_like
 
 
 class Ema:

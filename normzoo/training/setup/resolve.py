@@ -13,28 +13,28 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..config.loading import Origins, import_user_code, zoo_arguments
-from ..config.plugins import find_plugins, hash_plugins
-from ..config.schedule import SCHEDULES, Schedule, create_schedule
-from ..config.schema import WARMUP_KEYS, AugmentConfig, Config, DiffusionConfig
-from ..config.user_code import UserCode, read_copy
-from ..data.batches import InputFormat
-from ..data.class_lists import NAMED_LISTS, read_class_list
-from ..data.dataset import check_folder_keys
-from ..data.sources import find_source
-from ..errors import OptionError, RefusedCombinationError, UserError
-from ..files import cache_folder, user_path
-from ..models.catalog import MODELS
-from ..models.design import Design
-from ..models.discovery import batch_norms
-from ..models.structure import structure_of
-from ..runs.folder import RunFolder
-from ..runs.records import Proxy
-from ..stability.sharpness import NO_SYNCHRONIZED_SHARPNESS
-from ..tasks.sampling import check_guidance, choose_sampler
-from ..version import __version__
+from ...config.loading import Origins, import_user_code, zoo_arguments
+from ...config.plugins import find_plugins, hash_plugins
+from ...config.schedule import SCHEDULES, Schedule, create_schedule
+from ...config.schema import WARMUP_KEYS, AugmentConfig, Config, DiffusionConfig
+from ...config.user_code import UserCode, read_copy
+from ...data.batches import InputFormat
+from ...data.class_lists import NAMED_LISTS, read_class_list
+from ...data.dataset import check_folder_keys
+from ...data.sources import find_source
+from ...errors import OptionError, RefusedCombinationError, UserError
+from ...files import cache_folder, user_path
+from ...models.catalog import MODELS
+from ...models.design import Design
+from ...models.discovery import batch_norms
+from ...models.structure import structure_of
+from ...runs.folder import RunFolder
+from ...runs.records import Proxy
+from ...stability.sharpness import NO_SYNCHRONIZED_SHARPNESS
+from ...tasks.sampling import check_guidance, choose_sampler
+from ...version import __version__
+from ..distributed.launcher import check_launcher
 from . import hardware
-from .launcher import check_launcher
 from .model import ModelSource, create_model, find_model, input_format
 from .optimizer import create_optimizer
 

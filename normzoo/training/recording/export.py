@@ -13,10 +13,10 @@ from safetensors import SafetensorError
 from timm.utils import natural_key
 from torch import nn
 
-from ..data.batches import InputFormat
-from ..files import flush_to_disk
-from ..internals import save_for_hf
-from ..terminal import say
+from ...data.batches import InputFormat
+from ...files import flush_to_disk
+from ...internals import save_for_hf
+from ...terminal import say
 
 CLASS_MAP = "class_map.txt"
 

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from ..terminal import StatusLine, duration, say
+from ...terminal import StatusLine, duration, say
 
 _SLOW_RUN_SECONDS = 3 * 3600
 _WINDOW = 50  # updates that the speed is averaged over

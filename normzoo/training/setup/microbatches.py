@@ -1,7 +1,7 @@
 """How many forward and backward passes an update takes."""
 
-from ..config.schema import TrainConfig
-from ..models.structure import Structure
+from ...config.schema import TrainConfig
+from ...models.structure import Structure
 
 # The least that a microbatch gives each thread: rows for an efficient product, and values to outweigh a call's cost.
 TOKENS_PER_THREAD = 1024

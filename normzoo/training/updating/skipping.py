@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..internals import foreach_copy_, forget_unscaling, fused_update_skipped_if, scaler_tensors
-from .sharding import local
+from ...internals import foreach_copy_, forget_unscaling, fused_update_skipped_if, scaler_tensors
+from ..distributed.sharding import local
 
 SYNCHRONOUS_DEVICES: tuple[str, ...] = ("cpu",)  # where reading a result costs nothing
 

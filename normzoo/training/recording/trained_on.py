@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ..config.schema import DataConfig
-from ..data.dataset import load_data
-from ..data.leaks import ImageKeys, check_overlap
-from ..errors import UserError
-from ..files import replacing
-from ..runs.fingerprints import are_same_images
-from ..runs.folder import RunFolder
-from .resolve import Plan
+from ...config.schema import DataConfig
+from ...data.dataset import load_data
+from ...data.leaks import ImageKeys, check_overlap
+from ...errors import UserError
+from ...files import replacing
+from ...runs.fingerprints import are_same_images
+from ...runs.folder import RunFolder
+from ..setup.resolve import Plan
 
 _FILE = "trained_on.npz"
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.uploads import upload
-from ..internals import scaler_tensors
-from ..stability.history import History, is_jump
+from ...data.uploads import upload
+from ...internals import scaler_tensors
+from ...stability.history import History, is_jump
 
 SPIKE_WINDOW = 128
 LEAST_WINDOW = SPIKE_WINDOW // 2  # steps before any is judged a spike

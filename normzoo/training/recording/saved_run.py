@@ -6,21 +6,21 @@ from typing import Any
 
 import timm
 
-from ..config.layers import parse_overrides
-from ..config.loading import Origins, import_user_code
-from ..config.plugins import find_plugins, hash_plugins
-from ..config.schema import Config
-from ..config.user_code import registered
-from ..data.batches import InputFormat
-from ..errors import UserError
-from ..files import user_path
-from ..runs import migrations
-from ..runs.checkpoints import list_checkpoints, read_checkpoint
-from ..runs.folder import RunFolder
-from ..tasks.sampling import check_guidance
-from ..terminal import say
-from . import hardware
-from .model import create_model, explain_missing_model, find_model, input_format, model_folder
+from ...config.layers import parse_overrides
+from ...config.loading import Origins, import_user_code
+from ...config.plugins import find_plugins, hash_plugins
+from ...config.schema import Config
+from ...config.user_code import registered
+from ...data.batches import InputFormat
+from ...errors import UserError
+from ...files import user_path
+from ...runs import migrations
+from ...runs.checkpoints import list_checkpoints, read_checkpoint
+from ...runs.folder import RunFolder
+from ...tasks.sampling import check_guidance
+from ...terminal import say
+from ..setup import hardware
+from ..setup.model import create_model, explain_missing_model, find_model, input_format, model_folder
 
 
 @dataclass(frozen=True)
