@@ -11,13 +11,14 @@ from timm.data import ImageDataset
 from timm.data.readers.class_map import load_class_map
 
 from normzoo.data.batches import InputFormat
+from normzoo.runs.folder import RunFolder
 from normzoo.training.recording.export import export_model, tell_class_order
 
 
 def export(classes, folder="model", family="vit", is_subset=False):
-    export_model(
-        tiny(family, num_classes=len(classes)), InputFormat(8, (0.5,) * 3, (0.5,) * 3, 1), classes, Path(folder)
-    )
+    run, model = RunFolder(Path()), tiny(family, num_classes=len(classes)).eval()
+    run.model = Path(folder)
+    export_model(model, InputFormat(8, (0.5,) * 3, (0.5,) * 3, 1), classes, run)
     tell_class_order(classes, Path(folder), is_subset)
 
 

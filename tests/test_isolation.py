@@ -93,9 +93,32 @@ def test_a_run_is_scored_with_its_own_code_or_not_at_all(code, option, cli):
 
 def test_a_wrapper_that_was_exported_bare_is_scored_from_its_checkpoint(cli, monkeypatch):
     Path("mine.py").write_text(WRAPPER.format(2))
-    monkeypatch.setattr(
-        "normzoo.training.recording.export._reloading_fault", lambda *given: None
-    )  # as earlier releases did
+    monkeypatch.setattr("normzoo.training.recording.export._check_reloads", lambda *given: None)
     cli(*train_arguments("run", "--model.name=wrapped_vit", "--imports=[mine.py]", *SHORT))
+    Path("run/outputs.json").unlink()  # as earlier releases left it
+    assert "may be only the model" in cli(*train_arguments("tuned", "--model.pretrained=run"), code=2)
     scores = json.loads("{" + cli("eval", "run").partition("{")[2])
     assert Path("run/model").is_dir() and scores["val/loss"] == pytest.approx(read_summary("run")["val/loss"], rel=1e-6)
+
+
+def test_a_model_with_state_outside_its_weights_is_not_scored(cli):
+    Path("mine.py").write_text(NORM.format("(vars(self).update(t=getattr(self, 't', 0) + 0.1) or self.t)"))
+    assert "cannot be exported" in cli(*train_arguments("run", "--model.norm=mine", "--imports=[mine.py]", *SHORT))
+    assert "cannot be rebuilt" in cli("eval", "run", code=2)
+
+
+def test_fine_tuning_refuses_changed_code_under_another_name(cli):
+    Path("mine.py").write_text(NORM.format(1))
+    cli(*train_arguments("run", "--model.norm=mine", "--imports=[mine.py]", *SHORT))
+    for factor, code in ((3, 2), (1, 0)):
+        Path("second.py").write_text(NORM.format(factor))
+        output = cli(*train_arguments("tuned", "--model.pretrained=run", "--imports=[second.py]", *SHORT), code=code)
+        assert ("cannot be rebuilt" in output) == bool(code)
+
+
+def test_a_patch_that_came_after_a_run_is_noticed(cli):
+    cli(*train_arguments("run", *SHORT))
+    in_a_notebook(PATCH)
+    assert "cannot be rebuilt" in cli("eval", "run", code=2)
+    with pytest.raises(normzoo.UserError, match="cannot be rebuilt"):
+        normzoo.load_run("run").model()

@@ -59,7 +59,11 @@ def test_a_stored_config_keeps_its_label_only_while_it_is_true(cli):
     Path("stored.yaml").write_text(cli("train", "--config=quickstart", "--preset=deepnorm", "--dry-run"))
     for overrides, label in (("--preset=deepnorm", "deepnorm"), ("--seed=1", "deepnorm"), ("model.init=default", None)):
         assert yaml.safe_load(cli("train", "--config=stored.yaml", overrides, "--dry-run"))["preset"] == label
-    assert "Start from the recipe" in cli("train", "--config=stored.yaml", "--preset=post-ln", "--dry-run", code=2)
+    for other in ("--preset=post-ln", "--preset=none"):
+        assert "Start from the recipe" in cli("train", "--config=stored.yaml", other, "--dry-run", code=2)
+    Path("stored.yaml").write_text(Path("stored.yaml").read_text().replace("placement: deepnorm", "placement: pre"))
+    assert load_config("stored.yaml")[0].preset is None
+    assert options("--preset=deepnorm", config="stored.yaml")["placement"] == "deepnorm"
 
 
 def test_two_labels_for_one_design_are_refused(cli):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -113,6 +114,17 @@ def test_numbered_folders_beside_a_file_of_labels(splits):
     with pytest.raises(UserError, match=r"dataset\.json may give.*data\.labels=false"):
         load()
     assert load(labels=False).classes == ["00000", "00001"]
+
+
+def test_a_file_of_splits_beside_the_only_folder_and_a_column_of_short_marks():
+    fill(Path(), "set/Categories/a", "set/Categories/b")
+    Path("set/split_ours.json").write_text("{}")
+    with pytest.raises(UserError, match=r"split_ours\.json may give"):
+        load("set/Categories")
+    shutil.rmtree("set")
+    table("group", "tr", "te")
+    with pytest.raises(UserError, match="column group may mark"):
+        load()
 
 
 def test_class_lists_and_credits_beside_class_folders_are_harmless():

@@ -59,7 +59,8 @@ def test_an_update_with_muon_takes_few_more_calls_than_with_adamw():
         calls = 0
 
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            self.calls += not operator.is_view
+            # timm also reads each vector's step count twice, on the host.
+            self.calls += not operator.is_view and operator is not torch.ops.aten._local_scalar_dense.default
             return operator(*args, **kwargs or {})
 
     def calls(name):

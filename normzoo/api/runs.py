@@ -71,7 +71,7 @@ class Run:
             step: Gives it the weights of this step's checkpoint instead.
         """
         with borrowing_process_settings():
-            return open_run(str(self.path), step).model
+            return open_run(str(self.path), step).checked().model
 
     def _repr_html_(self) -> str:
         from ..reports.page import embedded, run_figures, run_page

@@ -107,7 +107,13 @@ def _load(files: list[tuple[Path, Layer]], command_line: Layer, command_origin: 
             _merge(values, replaced | preset, origins, f"the preset {name}")
             layer = layer | dict.fromkeys(_LABELS, name)
         _merge(values, layer, origins, origin)
-    _check_preset_holds(preset, values, origins)
+        stored = not preset and layer.get("applied_preset") and packaged(PRESETS).get(str(layer["applied_preset"]))
+        if stored and _contradicted(read_layer(stored), values):  # as after an edit
+            values |= dict.fromkeys(_LABELS)
+    if key := _contradicted(preset, values):
+        words = " ".join(f"{key}={values[key]}" for key in preset if key in values)
+        problem = f"the preset {values['preset']} means {key}={preset[key]}, not {values.get(key, _UNSET)}"
+        raise origins.error(key, f"{problem}. For a variant, leave the preset out and give its options: {words}")
     arguments = {key: values.pop(key) for key in list(values) if _is_model_argument(key)}
     config = _validate(values, origins)
     return config.updated("model", **_model_arguments(arguments, origins)), origins
@@ -146,15 +152,14 @@ def _with_ancestors(path: Path, layer: Layer) -> list[tuple[Path, Layer]]:
 
 def _preset(name: Any, applied: Any, folder: Path, origin: str) -> tuple[str | None, Layer]:
     """Returns its name and the options to apply. `applied` is the one that a stored config already holds."""
-    if is_null(name) or as_switch(name) is False:
-        return None, {}
-    if name == applied:
-        return name, {}
-    if not is_null(applied):
+    name = None if is_null(name) or as_switch(name) is False else name
+    if not is_null(applied) and name != applied:
         raise UserError(
-            f"preset (in {origin}): the config has the preset {applied} written into its model keys, so {name} would "
-            "be added to that design. Start from the recipe instead."
+            f"preset (in {origin}): the config has the preset {applied} written into its model keys, which "
+            f"{name or 'none'} would not undo. Start from the recipe instead."
         )
+    if name is None or name == applied:
+        return name, {}
     path = find_file(str(name), folder, PRESETS, f"preset (in {origin})", bare_names_are_packaged=True)
     layer = read_layer(path)
     if strangers := [key for key in layer if key not in _OPTIONS and not key.startswith(f"{NORM_ARGS}.")]:
@@ -162,21 +167,15 @@ def _preset(name: Any, applied: Any, folder: Path, origin: str) -> tuple[str | N
     return path.stem, layer
 
 
-def _check_preset_holds(preset: Layer, values: Layer, origins: Origins) -> None:
-    """Raises if the run would bear the preset's name, and be another method."""
+def _contradicted(preset: Layer, values: Layer) -> str | None:
+    """Returns a key that makes it another method than the preset's, if there is one."""
 
     def meaning(text: Any) -> object:
         value = guess_type(text) or False
         return skeleton(value) if isinstance(value, str) else value
 
-    for key, text in preset.items():
-        if text != "auto" and meaning(values.get(key, _UNSET)) != meaning(text):
-            words = " ".join(f"{key}={values[key]}" for key in preset if key in values)
-            raise origins.error(
-                key,
-                f"the preset {values['preset']} means {key}={text}, not {values.get(key, _UNSET)}. "
-                f"For a variant, leave the preset out and give its options: {words}",
-            )
+    fixed = (key for key, text in preset.items() if text != "auto")
+    return next((key for key in fixed if meaning(values.get(key, _UNSET)) != meaning(preset[key])), None)
 
 
 def find_file(

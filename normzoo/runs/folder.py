@@ -22,7 +22,8 @@ from .records import FORMAT_VERSION, Summary
 _LOCK = ".lock"
 # These may differ on resume: they change where a run reads and what it reports, or at most its rounding.
 _MAY_CHANGE_ON_RESUME = re.compile(
-    r"(log|monitor)\..*|diffusion\.(?!objective).*|data\.(root|download|mirror|cache|workers|max_overlap)"
+    r"(applied_)?preset"  # a label: its options are in the model's keys
+    r"|(log|monitor)\..*|diffusion\.(?!objective).*|data\.(root|download|mirror|cache|workers|max_overlap)"
     r"|data\.(train_split|val_split|split_column|labels)"  # the fingerprints tell whether the images are the same
     r"|train\.(threads|compile|graph|grad_checkpointing|eval_every|checkpoint_(every|minutes)|keep_checkpoints)"
 )
@@ -79,6 +80,7 @@ class RunFolder:
         self.data = path / "data.json"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.outputs = path / "outputs.json"
         self.code = path / COPY_FOLDER
         self.report = path / "report.html"
         self.samples = path / "samples"

@@ -52,8 +52,7 @@ class TrialRecord:
 
 def changes_result(key: str) -> bool:
     chooses_images = key in ("data.train_split", "data.val_split", "data.split_column", "data.labels")
-    is_free = may_change_on_resume(key) or key == "applied_preset"
-    return chooses_images or key == "monitor.stop_collapsed_after" or not is_free
+    return chooses_images or key in ("preset", "monitor.stop_collapsed_after") or not may_change_on_resume(key)
 
 
 def settings(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,9 @@ from .distributed.launcher import create_accelerator
 from .distributed.ranks import Ranks
 from .recording.announcements import announce, tell_outcome
 from .recording.export import export_model, tell_class_order
+from .recording.outputs import check_outputs
 from .recording.recorder import RunRecorder
+from .recording.saved_run import check_pretrained_code
 from .recording.signals import stop_requests
 from .recording.trained_on import check_pretrained, save_trained_on
 from .setup.model import explain_missing_model
@@ -54,6 +56,7 @@ def train(
     data = _load_on_every_rank(config.data, load, accelerator)
     if config.diffusion is None and len(data.classes) < 2:
         raise UserError(f"A classifier needs two classes or more, but the data has only {data.classes[0]!r}.")
+    check_pretrained_code(plan, accelerator.device)
     trained_on = check_pretrained(plan, data.record(), data.val_keys) + data.train_keys
     plan = plan.for_data(len(data.train))
     record = plan.inputs_record(data.record())
@@ -159,7 +162,7 @@ def _run_and_record(recorder: RunRecorder, data: Data) -> Summary:
 
 def _export(recorder: RunRecorder, data: Data) -> None:
     model, state, config = recorder.validator.final_model(), recorder.state, recorder.config
-    state.ranks.first_does(lambda: export_model(model, state.task.inputs, data.classes, recorder.folder.model))
+    state.ranks.first_does(lambda: export_model(model, state.task.inputs, data.classes, recorder.folder))
     if config.diffusion is None:
         tell_class_order(data.classes, recorder.folder.model, is_subset=config.data.classes is not None)
 
@@ -171,6 +174,8 @@ def _export_again(recorder: RunRecorder, data: Data, summary: Summary) -> None:
         say(explain_missing_model(folder))
         return
     recorder.state.load(ranks.all_do(lambda: read_checkpoint(path)))
+    model = recorder.validator.final_model()
+    ranks.all_do(lambda: check_outputs(model, folder))
     _export(recorder, data)
     if folder.has_model:
         say(f"It had lost its model, which is now exported again from {path.name}.")

@@ -15,13 +15,14 @@ from transformers import AutoModel, AutoModelForImageClassification
 
 from normzoo import WeightsMismatchError
 from normzoo.data.batches import InputFormat
+from normzoo.runs.folder import RunFolder
 from normzoo.training.recording.export import export_model
 
 each_classifier = pytest.mark.parametrize("family", ["vit", "cait", "convnext"])
 
 
 def exported(model):
-    export_model(model, InputFormat(8, (0.4, 0.5, 0.6), (0.1, 0.2, 0.3), 1.0), list("abcde"), Path("model"))
+    export_model(model.eval(), InputFormat(8, (0.4, 0.5, 0.6), (0.1, 0.2, 0.3), 1.0), list("abcde"), RunFolder(Path()))
     return model.eval()
 
 

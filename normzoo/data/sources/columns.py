@@ -11,6 +11,7 @@ from .listing import some, split_word
 _SPLIT_COLUMNS = ("split", "partition", "isvalid")
 _SPLIT_COLUMNS_IF_FILLED_SO = ("set", "subset", "dataset", "usage")
 _SUSPECT = re.compile(r"split|fold(?!er)|partition|h[oe]ldout")
+_SUSPECT_VALUES = re.compile(r"tr|trn|tst|h[oe]ld.?out", re.IGNORECASE)
 _FLAG = re.compile(r"(?:is|in)?(train|val|test)(?:ing|id|idation)?(?:set|data|image|img)?")
 MOST_SPLITS = 20
 _YES = ("true", "t", "yes", "y", "x", "1", "1.0", "1,0")
@@ -55,4 +56,5 @@ def _may_mark_splits(name: str, values: set[str]) -> bool:
     if (key := column_key(name)) in _SPLIT_COLUMNS:
         return True
     is_named_so = bool(split_word(name) or _SUSPECT.search(key) or _FLAG.fullmatch(key))
-    return 1 < len(values) <= MOST_SPLITS and (is_named_so or any(map(split_word, values)))
+    hints = (split_word(value) or _SUSPECT_VALUES.fullmatch(value) for value in values)
+    return 1 < len(values) <= MOST_SPLITS and (is_named_so or any(hints))

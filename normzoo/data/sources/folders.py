@@ -125,8 +125,8 @@ def _has_labels(read: Callable[[], Labelled]) -> bool:
 def _refuse_side_files(root: Folder, folder: Folder, tables: LabelTables, used: Path | None) -> None:
     """Stops at a file that may divide the images or, if no table is `used`, label them."""
     places = [folder, root, *(inner.peek() for inner in root.folders.values() if not inner.holds_images())]
-    if root.path.name.lower() in IMAGE_FOLDERS:
-        above = Folder(root.path.absolute().parent).peek()
+    above = Folder(root.path.absolute().parent).peek()
+    if root.path.name.lower() in IMAGE_FOLDERS or len(above.folders) == 1:
         places += [above, *(inner.peek() for inner in above.folders.values() if not inner.holds_images())]
     places = [place for place in places if not is_run(place.path)]  # its records may name images
     paths = [path for place in places for path in place.other_files if path != used]
@@ -140,8 +140,8 @@ def _refuse_side_files(root: Folder, folder: Folder, tables: LabelTables, used: 
     if found or (len(inside) > 1 and not used):
         raise UserError(
             f"{found or f'The subfolders {some(sorted(inside))} in {folder.path}'} may give the images' splits or "
-            "labels, which the folders alone do not. Name a CSV file or a list of the training images with "
-            "data.labels, or set data.labels=false to take the folders as classes and train on all their images."
+            "labels, which the folders alone do not. Set data.labels to a list of the training images, or to a CSV "
+            "file of path, label and split. Or set data.labels=false to take the folders as classes and train on all their images."
         )
 
 

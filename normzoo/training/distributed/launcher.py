@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import psutil
+import torch
 import torch.distributed as dist
 from accelerate import Accelerator, InitProcessGroupKwargs
 
@@ -20,6 +21,7 @@ from ..setup import hardware
 from .sharding import SHARDED_OPTIMIZERS
 
 FSDP_DEVICES = ("cuda",)
+OLDEST_TORCH_FOR_FSDP = "2.11"  # that has been tried
 RANK_TIMEOUT = datetime.timedelta(hours=1)  # the others wait while the first rank decodes a data set
 _FSDP = "ACCELERATE_USE_FSDP"
 _UNSUPPORTED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "PARALLELISM_CONFIG": "a parallelism config"}
@@ -112,6 +114,8 @@ def _dropped_processes() -> bool:
 def _check_fsdp(config: Config) -> None:
     if hardware.device_type() not in FSDP_DEVICES or hardware.world_size() == 1:
         raise UserError("The launcher asks for FSDP, which needs two GPUs or more. Here Accelerate would not shard.")
+    if torch.__version__ < OLDEST_TORCH_FOR_FSDP:
+        raise UserError(f"FSDP needs torch {OLDEST_TORCH_FOR_FSDP} or newer: on 2.7 its gradient norm is wrong.")
     for name, (allowed, reason) in _FSDP_SETTINGS.items():
         value = os.environ.get(f"FSDP_{name.upper()}")
         if value is not None and value.lower() not in allowed:

@@ -6,6 +6,7 @@ import json
 import shlex
 import shutil
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -16,13 +17,17 @@ from torch import nn
 from ...data.batches import InputFormat
 from ...files import flush_to_disk
 from ...internals import save_for_hf
+from ...runs.folder import RunFolder
 from ...terminal import say
+from .outputs import fixed_outputs, gives_outputs
 
 CLASS_MAP = "class_map.txt"
 
 
-def export_model(model: nn.Module, inputs: InputFormat, classes: list[str], folder: Path) -> None:
+def export_model(model: nn.Module, inputs: InputFormat, classes: list[str], run: RunFolder) -> None:
     """Writes timm's hub format and a class map. The folder appears whole, and only if it loads as this model."""
+    folder, outputs = run.model, fixed_outputs(model, [inputs.channels, inputs.size, inputs.size])
+    run.write_json(run.outputs, outputs)
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     data_config = dataclasses.asdict(inputs) | {
@@ -32,13 +37,14 @@ def export_model(model: nn.Module, inputs: InputFormat, classes: list[str], fold
     }
     try:
         save_for_hf(model, str(partial), {"label_names": classes}, safe_serialization=True, data_config=data_config)
-    except SafetensorError as error:  # a full disk, as a rule
-        shutil.rmtree(partial)
+        _drop_repeated_num_classes(partial / "config.json")
+        _check_reloads(partial, outputs)
+    except (SafetensorError, OSError) as error:  # a full disk, as a rule
+        shutil.rmtree(partial, ignore_errors=True)
         raise OSError(f"Cannot write {folder}: {error}") from None
-    _drop_repeated_num_classes(partial / "config.json")
-    if fault := _reloading_fault(model, partial, inputs):
-        shutil.rmtree(partial)
-        say(f"The model cannot be exported: {fault}. `normzoo eval` and `Run.model()` use its last checkpoint instead.")
+    except Exception as error:  # a user's model may raise anything
+        shutil.rmtree(partial, ignore_errors=True)
+        say(f"The model cannot be exported: {str(error).partition(chr(10))[0].rstrip('.')}.")
         return
     (partial / CLASS_MAP).write_text("".join(f"{_as_line(name)}\n" for name in classes), encoding="utf-8")
     shutil.copymode(partial / "config.json", partial / "model.safetensors")  # safetensors writes it private
@@ -48,22 +54,11 @@ def export_model(model: nn.Module, inputs: InputFormat, classes: list[str], fold
     partial.rename(folder)
 
 
-@torch.no_grad()
-def _reloading_fault(model: nn.Module, folder: Path, inputs: InputFormat) -> str | None:
-    """Returns how the model that timm builds from the folder falls short of this one, if it does."""
-    device, outputs = next(model.parameters()).device, []
-    with torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
-        try:
-            reloaded = timm.create_model(f"local-dir:{folder}", pretrained=True).to(device).eval()
-        except Exception as error:  # a user's entry point may raise anything
-            return f"timm fails to load it ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
-        for each in (model, reloaded):
-            torch.manual_seed(0)
-            outputs.append(each(torch.randn(2, inputs.channels, inputs.size, inputs.size).to(device)))
-    expected, got = outputs
-    if got.shape != expected.shape or not torch.allclose(got, expected, rtol=1e-4, atol=1e-6, equal_nan=True):
-        return f"timm rebuilds it as a {type(reloaded).__name__} that gives other outputs"
-    return None
+def _check_reloads(folder: Path, outputs: dict[str, Any]) -> None:
+    with torch.random.fork_rng(devices=[]):
+        reloaded = timm.create_model(f"local-dir:{folder}", pretrained=True).to(outputs["device"]).eval()
+    if not gives_outputs(reloaded, outputs, tolerance=1e-4):
+        raise ValueError(f"timm rebuilds it as a {type(reloaded).__name__} that gives other outputs")
 
 
 def _drop_repeated_num_classes(path: Path) -> None:

@@ -1,10 +1,12 @@
 """A run folder, opened to evaluate or sample its model."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import timm
+import torch
 
 from ...config.layers import parse_overrides
 from ...config.loading import Origins, import_user_code
@@ -21,6 +23,8 @@ from ...tasks.sampling import check_guidance
 from ...terminal import say
 from ..setup import hardware
 from ..setup.model import create_model, explain_missing_model, find_model, input_format, model_folder
+from ..setup.resolve import Plan
+from .outputs import check_outputs
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,13 @@ class SavedRun:
 
     def on_this_machine(self) -> "SavedRun":
         """Sets the threads, and moves the model from the CPU to the best device."""
-        return replace(self, model=self.model.to(hardware.use_machine(self.threads or hardware.choose_threads())))
+        self.model.to(hardware.use_machine(self.threads or hardware.choose_threads()))
+        return self.checked()
+
+    def checked(self) -> "SavedRun":
+        if self.step == self.folder.read_summary().step:
+            check_outputs(self.model, self.folder)
+        return self
 
 
 def open_run(path: str, step: int | None, overrides: Sequence[str] = (), allowed: tuple[str, ...] = ()) -> SavedRun:
@@ -56,9 +66,7 @@ def open_run(path: str, step: int | None, overrides: Sequence[str] = (), allowed
 
     checkpoints = list_checkpoints(folder.checkpoints)
     steps = ", ".join(map(str, checkpoints)) or "none"
-    name = config.model.name or ""
-    is_users = ("model", name) in registered()
-    has_export = folder.has_model and (not is_users or migrations.is_export_of(name, folder.model))
+    has_export = folder.has_model and not _may_be_bare(folder, config)
     if step is None and not has_export:
         summary = folder.read_summary()
         if summary.status not in ("completed", "collapsed") or summary.step not in checkpoints:
@@ -87,6 +95,12 @@ def open_run(path: str, step: int | None, overrides: Sequence[str] = (), allowed
     return SavedRun(folder, config, inputs, classes, model.eval(), step, threads)
 
 
+def _may_be_bare(folder: RunFolder, config: Config) -> bool:
+    name = config.model.name or ""
+    is_users = ("model", name) in registered() or (name.isidentifier() and not timm.is_model(name))
+    return is_users and not folder.outputs.is_file() and not migrations.is_export_of(name, folder.model)
+
+
 def _load_code(folder: RunFolder, config: Config, recorded: dict[str, Any]) -> None:
     """Imports the run's copy of its code. Raises if that, or a plug-in that it did not import, has changed."""
     code, then = import_user_code(config.imports, Origins(str(folder.config), {})), recorded.get("plugins", {})
@@ -98,3 +112,15 @@ def _load_code(folder: RunFolder, config: Config, recorded: dict[str, Any]) -> N
         changed.append(f"{folder.code}, or an installed package among its imports,")
     if changed:
         raise UserError(f"The code is not that of {folder.path}: {changed[0]} has changed. Restore it, or train again.")
+
+
+def check_pretrained_code(plan: Plan, device: torch.device) -> None:
+    """Raises if a run with code of its own trained the weights, and the code at hand makes another model of them."""
+    run = plan.pretrained_run
+    if run is None:
+        return
+    if _may_be_bare(run, run.stored_config()):
+        raise UserError(f"The export of {run.path} may be only the model that its entry point wraps. Train it again.")
+    if run.read_json(run.data).get("code_fingerprint"):
+        with contextlib.suppress(ValueError, RuntimeError), torch.random.fork_rng(devices=[]):  # a plug-in is absent
+            check_outputs(timm.create_model(plan.source.name, pretrained=True).to(device).eval(), run)

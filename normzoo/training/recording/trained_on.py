@@ -2,7 +2,6 @@
 
 import contextlib
 import zipfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,8 +53,5 @@ def check_unseen(folder: RunFolder, config: DataConfig, record: dict[str, Any], 
 
 def check_pretrained(plan: Plan, record: dict[str, Any], val: ImageKeys) -> ImageKeys:
     """Does that for the run whose weights the plan starts from, if they lie in a run folder."""
-    kind, _, model = plan.source.name.partition(":")
-    folder = RunFolder(Path(model).resolve().parent)
-    if not (plan.config.model.pretrained and kind == "local-dir" and folder.config.is_file() and folder.data.is_file()):
-        return ImageKeys()
-    return check_unseen(folder, plan.config.data, record, val)
+    run = plan.pretrained_run
+    return ImageKeys() if run is None else check_unseen(run, plan.config.data, record, val)

@@ -133,7 +133,7 @@ def tensor_float32(device: torch.device) -> Iterator[None]:
     """Lets CUDA's fp32 matrix products round their inputs to 10 bits, as its convolutions do by default."""
     matmul = torch.backends.cuda.matmul
     # torch 2.9 adds a second switch, and the first cannot be read once a user has set that.
-    switch, on = ("fp32_precision", "tf32") if torch.__version__ >= (2, 9) else ("allow_tf32", True)
+    switch, on = ("fp32_precision", "tf32") if torch.__version__ >= "2.9" else ("allow_tf32", True)
     previous = getattr(matmul, switch)
     if device.type != "cuda" or previous == on:
         yield

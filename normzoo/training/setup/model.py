@@ -70,7 +70,7 @@ def explain_missing_model(run: RunFolder) -> str:
     if not summary.has_ended:
         return f"The run {run.path} has not completed, so it has no model yet. To continue it: {resume}"
     if summary.step in list_checkpoints(run.checkpoints):
-        return f"The run {run.path} has no model/. To try the export again from the last checkpoint: {resume}"
+        return f"The run {run.path} has no model/. If it can be exported, this does so again: {resume}"
     return (
         f"The run {run.path} has lost both its model/ and its last checkpoint. Its scores stand. "
         f"To train it again in a new folder: {shlex.join(train)}"

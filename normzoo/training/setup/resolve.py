@@ -102,6 +102,14 @@ class Plan:
         share = self.flops_per_image / full.flops_per_image if full.flops_per_image else None
         return Proxy(self.source.architecture, self.meta_model().width, full.meta_model().width, share)
 
+    @property
+    def pretrained_run(self) -> RunFolder | None:
+        """The run whose weights it starts from, if they lie in a run folder."""
+        kind, _, model = self.source.name.partition(":")
+        run = RunFolder(Path(model).resolve().parent)
+        is_run = self.config.model.pretrained and kind == "local-dir" and run.config.is_file() and run.data.is_file()
+        return run if is_run else None
+
     def inputs_record(self, data_record: dict[str, Any]) -> dict[str, Any]:
         """Returns the record of the data, the weights and the code, as `data.json` holds it."""
         weights = self.source.weights_fingerprint() if self.config.model.pretrained else None
@@ -217,15 +225,15 @@ def resolve(config: Config, origins: Origins, checked: dict[str, Built] | None =
     names = [*config.flat().values(), *checked[key].settled.values(), *(design.slot_norms if design else ())]
     names += [source.architecture] + [swap["norm"] for swap in source.saved_arguments.get("norm_swaps", ())]
     code = replace(code, plugins=hash_plugins(find_plugins(code), names))
-    if config.model.pretrained and source.name.startswith("local-dir:"):
-        _check_code_of_weights(RunFolder(Path(source.name.removeprefix("local-dir:")).parent), code, origins)
+    if (run := plan.pretrained_run) is not None:
+        _check_code_of_weights(run, code, origins)
     return replace(plan, config=config, code=code, built=checked[key])
 
 
 def _check_code_of_weights(run: RunFolder, code: UserCode, origins: Origins) -> None:
     """Raises if an imported file or a plug-in differs from that of the run which trained the weights."""
-    then = run.read_json(run.data).get("plugins", {}) if run.data.is_file() else {}
-    if run.data.is_file() and run.code.is_dir():
+    then = run.read_json(run.data).get("plugins", {})
+    if run.code.is_dir():
         then |= read_copy(run.stored_config().imports, run.code).hashes
     for name, now in code.hashes.items():
         if then.get(name, now) != now:
@@ -249,9 +257,9 @@ def _check_on_meta_device(plan: Plan) -> Built:
     with _blaming("optim", plan.origins):
         defaults = create_optimizer(model, plan.config.optim).defaults
     settled = {f"optim.{name}": defaults.get(name) for name in ("betas", "eps", "momentum")}
+    if not plan.source.is_zoo and not _count_flops(model, plan.inputs):
+        _check_images_fit(plan)
     if (design := structure_of(model).design) is None:
-        if not _count_flops(model, plan.inputs):
-            _check_images_fit(plan)
         return Built(None, settled)
     options = model.arguments | asdict(design) | design.function_options() | {"norm_args": None}
     options["after_norm_init"] = 1.0 if design.after_norm_init is None else design.after_norm_init
