@@ -141,7 +141,8 @@ def _refuse_side_files(root: Folder, folder: Folder, tables: LabelTables, used: 
         raise UserError(
             f"{found or f'The subfolders {some(sorted(inside))} in {folder.path}'} may give the images' splits or "
             "labels, which the folders alone do not. Set data.labels to a list of the training images, or to a CSV "
-            "file of path, label and split. Or set data.labels=false to take the folders as classes and train on all their images."
+            "file of path, label and split. Or set data.labels=false to take the folders as classes and train on all "
+            "their images."
         )
 
 
