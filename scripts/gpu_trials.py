@@ -115,7 +115,7 @@ def resumed(family: str) -> dict[str, Any]:
     """Takes a copy of the fp32 run back to its middle, as if it had been killed there."""
     shutil.copytree("fp32", "resumed", ignore=shutil.ignore_patterns("summary.json", "model", f"step-*{STEPS}.pt"))
     return agreement(
-        train(family, "resumed", {"train.graph": "auto"}, resume=True), normzoo.load_run("fp32"), 0.01 * ON_GPU
+        train(family, "resumed", {"train.graph": ON_GPU}, resume=True), normzoo.load_run("fp32"), 0.01 * ON_GPU
     )
 
 
@@ -154,7 +154,7 @@ def family_checks(family: str) -> dict[str, Check]:
         "eval and sample": lambda: commands(family),
         "waits": lambda: waits(family, {}),
         "graph": lambda: in_a_graph(family, "graph", {"monitor.every": 9, "train.ema": 0.9}),
-        "waits in a graph": lambda: waits(family, {"train.graph": "auto"}),
+        "waits in a graph": lambda: waits(family, {"train.graph": ON_GPU}),
     }
 
 
@@ -164,7 +164,7 @@ def streamed() -> dict[str, Any]:
         (folder := Path("images", str(index % 2))).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels.integers(0, 256, (20 + index, 30, 3), np.uint8)).save(folder / f"{index}.jpg")
     changes = {"data.name": "folder", "data.root": "images", "data.cache": False, "data.workers": 2}
-    return against_the_cpu("ViT", "streamed", changes | {"augment.crop": "resized", "train.graph": "auto"})
+    return against_the_cpu("ViT", "streamed", changes | {"augment.crop": "resized", "train.graph": ON_GPU})
 
 
 def sweep() -> dict[str, Any]:

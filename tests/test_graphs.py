@@ -39,7 +39,7 @@ def train_both_ways(cli):
     def train(*options, config="quickstart"):
         cli(*train_arguments("eager", *OPTIONS, *options, "--train.graph=false", config=config))
         with recorded_graphs() as recorded:
-            output = cli(*train_arguments("graph", *OPTIONS, *options, config=config))
+            output = cli(*train_arguments("graph", *OPTIONS, *options, "--train.graph=true", config=config))
         assert read_metrics("graph") == read_metrics("eager")
         if read_summary("eager")["status"] == "completed":
             assert_identical("graph", "eager")
@@ -62,7 +62,7 @@ def test_a_run_in_a_graph_is_the_eager_run(options, train_both_ways):
 
 def test_a_failure_in_a_graph_has_the_eager_post_mortem(train_both_ways, own_registries):
     normzoo.register_schedule("late")(lambda progress: float(progress > 0.7))
-    options = ["--optim.schedule=late", "--optim.lr=1e30", "--optim.warmup_steps=0", "--train.graph=true"]
+    options = ["--optim.schedule=late", "--optim.lr=1e30", "--optim.warmup_steps=0"]
     replays, _ = train_both_ways(*options)
     assert replays > graph.CHECKED_REPLAYS and read_summary("graph")["status"] == "diverged"
     origins = [read_summary(run)["post_mortem"] for run in ("graph", "eager")]
@@ -97,7 +97,7 @@ def test_every_family_and_preset_replays(family, preset, monkeypatch):
     options = [f"--preset={preset}", f"--model.name={name}", *model, "--model.drop_path_rate=0.3", "--data.name=digits"]
     expected, _ = weights_after_steps(*options, config="cifar10")
     with recorded_graphs():
-        weights, graphed = weights_after_steps(*options, config="cifar10")
+        weights, graphed = weights_after_steps(*options, "--train.graph=true", config="cifar10")
     assert graphed.is_trusted
     assert_close(weights, expected, rtol=0, atol=0)
 
@@ -108,7 +108,7 @@ def test_a_dit_replays(monkeypatch):
     options = ["--model.depth=1", "--model.embed_dim=16", "--model.num_heads=2"]
     expected, _ = weights_after_steps(*options, config="dit_digits")
     with recorded_graphs():
-        weights, graphed = weights_after_steps(*options, config="dit_digits")
+        weights, graphed = weights_after_steps(*options, "--train.graph=true", config="dit_digits")
     assert graphed.is_trusted
     assert_close(weights, expected, rtol=0, atol=0)
 
@@ -148,7 +148,7 @@ def test_a_plugin_that_a_graph_would_freeze_runs_without_one(factor, reason, tra
         def forward(self, x):
             return x.tanh() * self.weight * (factor(self) if self.training and not x.is_meta else 1)
 
-    replays, output = train_both_ways("--model.norm=mine", "--train.graph=true")
+    replays, output = train_both_ways("--model.norm=mine")
     if reason:
         assert replays <= graph.CHECKED_REPLAYS and f"without a CUDA graph, because {reason}" in output
     else:
@@ -165,19 +165,13 @@ def test_a_count_that_only_the_backward_pass_reads_is_noticed(cli, monkeypatch):
 
     monkeypatch.setattr("normzoo.tasks.classification.Classification.loss", with_growing_gradient)
     with recorded_graphs():
-        assert "a replay did not repeat the gradients" in cli(*train_arguments("run", *OPTIONS))
+        assert "did not repeat the gradients" in cli(*train_arguments("run", *OPTIONS, "--train.graph=true"))
 
 
-def test_auto_trusts_the_zoos_own_code_alone(own_registries):
-    def uses_graph(*overrides):
-        return resolve(*load_config("cifar10", overrides)).uses_graph
-
-    normzoo.register_norm("mine")(type("Mine", (torch.nn.LayerNorm,), {}))
-    assert not uses_graph()
-    with recorded_graphs():
-        assert uses_graph() and uses_graph("--model.norm=mine", "--train.graph=true")
-        for override in ("model.norm=mine", "model.name=resnet18", "train.grad_checkpointing=true", "train.graph=off"):
-            assert not uses_graph(f"--{override}")
+def test_auto_uses_no_graph(cli):
+    with recorded_graphs() as recorded:
+        cli(*train_arguments("run", *OPTIONS))
+    assert recorded.replays == 0
 
 
 def test_a_graph_is_refused_where_it_cannot_run(cli, monkeypatch):

@@ -73,7 +73,7 @@ class TrainState:
         self.max_grad_norm = config.optim.clip_grad or math.inf
         self.spike_guard = SpikeGuard(config.optim.skip_spikes) if config.optim.skip_spikes else None
         self.ema = Ema(self.model, config.train.ema) if config.train.ema else None
-        self.graph = GraphedPasses(self.model, self.buffers) if plan.uses_graph else None
+        self.graph = GraphedPasses(self.model, self.buffers) if config.train.graph else None
 
     def buffers(self) -> list[Tensor]:
         """Returns what a forward pass may change. They are looked up each time, as a norm may assign them anew."""

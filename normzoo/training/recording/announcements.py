@@ -32,7 +32,7 @@ def announce(recorder: RunRecorder, plan: Plan, data: Data) -> None:
         f"Training: {schedule.steps:,} steps of {train.batch_size} images, {schedule.warmup_steps:,} of them "
         f"warmup, on {state.ranks.count} × {state.accelerator.device.type} with {train.threads} threads, "
         f"{train.precision}{', compiled' * bool(train.compile)}"
-        f"{', in a CUDA graph' * plan.uses_graph}{', FSDP2' * state.is_sharded}"
+        f"{', in a CUDA graph' * bool(train.graph)}{', FSDP2' * state.is_sharded}"
     )
     if train.accumulation > 1 and any(norm.kind == "batchnorm" for norm in find_norms(recorder.validator.model)):
         say(f"Note: with train.accumulation={train.accumulation}, batch statistics come from a part of each batch.")

@@ -130,14 +130,6 @@ class Plan:
         pays = self._has_work_to_fuse() and hardware.compiling_pays(images_seen * self.flops_per_image, train.precision)
         return replace(self, config=self.config.updated("train", compile=pays))
 
-    @property
-    def uses_graph(self) -> bool:
-        """`auto` trusts the zoo's own code alone: no check foresees a plug-in that changes late in a run."""
-        train = self.config.train
-        if train.graph is not None:
-            return train.graph
-        return self.source.is_zoo and not self.code.fingerprint and not hardware.obstacle_to_graphs(train)
-
     def _has_work_to_fuse(self) -> bool:
         """Returns false for a LayerNorm ConvNeXt in fp32 on a CPU, where torch's own kernels are as quick."""
         if not self.source.is_zoo:
