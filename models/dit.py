@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import zipfile
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Optional
 
 import torch
 from timm.layers import calculate_drop_path_rates, resample_patch_embed
@@ -25,6 +25,7 @@ from .layers.stream_ends import StreamEnds
 from .transformer import Conditioning, Size, Transformer, with_prefix
 from .vit import NORM_KEYS
 
+_Optional = Optional[Tensor]  # noqa: UP045, since FX cannot write `Tensor | None` in torch 2.7
 _logger = logging.getLogger("normzoo")
 _LABEL_TABLE = "y_embedder.embedding_table.weight"
 
@@ -204,9 +205,7 @@ class DiT(Transformer):
         )
         return patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, self.out_chans, rows * height, columns * width)
 
-    def forward(
-        self, x: Tensor, t: Tensor | None = None, y: Tensor | None = None, drop_labels: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, t: _Optional = None, y: _Optional = None, drop_labels: _Optional = None) -> Tensor:
         """Returns the output map. `t` defaults to 0, `y` to no class, and `drop_labels` to the random dropout."""
         return self.forward_head(self.forward_features(x, t, y, drop_labels))
 

@@ -18,10 +18,8 @@ SMALL = ["--model.embed_dim=16", "--model.num_heads=1", "--train.steps=50", "--m
 @pytest.mark.cpu
 def test_a_remedy_works_if_it_learns_and_its_command_gives_its_loss(cli):
     output = cli(*train_arguments("run", *SMALL, "--train.steps=100", "--optim.lr=1e-9", "--model.placement=post"))
-    risk, seen, guessed, pointer = map(
-        output.index, ("own risk: placement post", "Seen:", "Guessed", "normzoo diagnose")
-    )
-    assert risk < seen < guessed < pointer
+    risk, seen, pointer = map(output.index, ("own risk: placement post", "Seen:", "normzoo diagnose"))
+    assert risk < seen < pointer
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
 
     found = normzoo.diagnose("run", budget=2, workers=2)

@@ -68,10 +68,12 @@ FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "WORLD_SIZE": "2"}
         (FSDP | {"FSDP_OFFLOAD_PARAMS": "true"}, "--seed=0", "offload"),
         (FSDP, "--monitor.sharpness=true", "monitor.sharpness"),
         (FSDP, "--optim.name=muon", "optim.name"),
+        (FSDP, "--seed=0", "needs torch"),
         ({"WORLD_SIZE": "2"}, "--arm={model.norm: batchnorm, monitor.sharpness: true}", "second derivative"),
     ],
 )
 def test_what_the_launcher_asks_is_applied_or_refused(environment, option, words, cli, monkeypatch):
+    monkeypatch.setattr("normzoo.training.distributed.launcher.OLDEST_TORCH_FOR_FSDP", "99")
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     if "FSDP_VERSION" in environment:

@@ -8,16 +8,19 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import ROOT, read_metrics, read_summary, train_arguments, weights
 from test_resume import terminated_at
 from torch.testing import assert_close
 
+from normzoo.training.distributed.launcher import OLDEST_TORCH_FOR_FSDP
 from normzoo.training.distributed.sharding import SHARDED_OPTIMIZERS
 
 pytestmark = [pytest.mark.cpu, pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")]
 # With Adam's usual epsilon, a weight whose gradient is only rounding noise takes full-sized steps.
 COMMON = ["--data.val_size=51", "--augment.crop=pad", "--train.ema=0.9", "--train.batch_size=20", "--resume"]
 COMMON += ["--monitor.every=off"]  # but for one run of each family: under FSDP a probe is many small exchanges
+WITH_FSDP = pytest.mark.skipif(torch.__version__ < OLDEST_TORCH_FOR_FSDP, reason="it is refused")
 ADAM = "--optim.eps=1e-4"
 FAMILIES = {
     "vit": "{name: vit_micro_patch4_32_nz, embed_norm: actnorm, qk_norm: cosine, gate: rezero, gate_init: 0.5}",
@@ -56,7 +59,7 @@ def assert_same_run(run, reference):
     assert_close(weights(run), weights(reference), rtol=1e-5, atol=1e-5, msg=lambda text: f"{run}: {text}")
 
 
-@pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
+@pytest.mark.parametrize("fsdp", [False, pytest.param(True, marks=WITH_FSDP)], ids=["ddp", "fsdp"])
 def test_two_ranks_match_one_process_and_each_resumes_the_other(fsdp, cli):
     runs = {family: (family, ADAM, "--monitor.every=1", "--train.steps=3") for family in FAMILIES}
     runs["whole"] = ("vit",)

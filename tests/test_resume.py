@@ -177,7 +177,7 @@ def test_a_lost_model_comes_back_from_the_last_checkpoint(status, cli):
     shutil.rmtree("run/model")
     assert summary["status"] == status and json.loads(cli("eval", "run"))["val/loss"] == summary["val/loss"]
     advice = cli(*train_arguments("tuned", "--model.pretrained=run"), code=2)
-    cli(*shlex.split(advice.partition("last checkpoint: normzoo ")[2]))
+    cli(*shlex.split(advice.partition("again: normzoo ")[2]))
     assert_close(weights("run"), exported, rtol=0, atol=0)
     assert read_summary("run") == summary
 

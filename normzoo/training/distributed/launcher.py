@@ -114,8 +114,6 @@ def _dropped_processes() -> bool:
 def _check_fsdp(config: Config) -> None:
     if hardware.device_type() not in FSDP_DEVICES or hardware.world_size() == 1:
         raise UserError("The launcher asks for FSDP, which needs two GPUs or more. Here Accelerate would not shard.")
-    if torch.__version__ < OLDEST_TORCH_FOR_FSDP:
-        raise UserError(f"FSDP needs torch {OLDEST_TORCH_FOR_FSDP} or newer: on 2.7 its gradient norm is wrong.")
     for name, (allowed, reason) in _FSDP_SETTINGS.items():
         value = os.environ.get(f"FSDP_{name.upper()}")
         if value is not None and value.lower() not in allowed:
@@ -127,6 +125,8 @@ def _check_fsdp(config: Config) -> None:
         raise SettingError("monitor.sharpness", "FSDP has no second derivatives")
     if config.optim.name not in SHARDED_OPTIMIZERS:
         raise SettingError("optim.name", f"under FSDP it must be one of {', '.join(SHARDED_OPTIMIZERS)}")
+    if torch.__version__ < OLDEST_TORCH_FOR_FSDP:
+        raise UserError(f"FSDP needs torch {OLDEST_TORCH_FOR_FSDP} or newer: on 2.7 its gradient norm is wrong.")
 
 
 @contextlib.contextmanager
