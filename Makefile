@@ -3,14 +3,16 @@ BIN := .venv/bin
 # Compiling only the modules that are imported, and keeping them, saves a minute of the install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo gpu-check lint test test-clients test-device
+.PHONY: demo gpu-check lint test test-clients test-device test-main
 
 demo: .venv/installed
 	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
 		train.py --config quickstart.yaml
 
 test: .venv/installed-dev
-	$(MAKE) -j 2 lint test-device
+	$(MAKE) -j 3 --output-sync lint test-device test-main
+
+test-main: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed-dev
