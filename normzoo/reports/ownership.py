@@ -7,11 +7,10 @@ from pathlib import Path
 
 from ..errors import UserError
 from ..files import write_bytes, write_text
+from ..runs.migrations import REPORT_FILE_START
 
 _PAGE_MARK = "\n<title>normzoo: "
 _LISTING = re.compile(r'<meta name="normzoo-files" content="([0-9a-f ]*)">')
-# How the Markdown and CSV files start beside a page that lists no hashes, as those of release 0.1.0 do not.
-_UNLISTED_START = re.compile(r"# .*\n\n## Each arm at its best\n|arm,|$")
 
 
 def _hash(content: str | bytes) -> str:
@@ -31,7 +30,7 @@ def write_report_files(page: Path, html: str, beside: Mapping[Path, str | bytes]
         old = _read(path) if isinstance(new, str) else path.read_bytes()
         if old == new or (listing and _hash(old) in listing[1].split()):
             return True
-        return is_report and not listing and isinstance(old, str) and bool(_UNLISTED_START.match(old))
+        return is_report and not listing and isinstance(old, str) and bool(REPORT_FILE_START.match(old))
 
     others = [page] * bool(earlier and not is_report)
     others += [path for path, content in beside.items() if path.exists() and not is_ours(path, content)]

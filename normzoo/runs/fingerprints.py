@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from . import migrations
+
 Fingerprints = dict[str, str | None]  # None where there is no such input; absent where it is not known
 
 _IN_WORDS = {
@@ -14,11 +16,11 @@ _IN_WORDS = {
 
 
 def fingerprints(data_record: Mapping[str, Any]) -> Fingerprints:
-    """Returns those that a `data.json` knows. Release 0.1.0 knew an image file by its size alone, and no code."""
-    known = {"image_sizes": data_record.get("fingerprint"), "weights": data_record.get("weights_fingerprint")}
-    if "size_fingerprint" in data_record:
-        known |= {"images": data_record["fingerprint"], "image_sizes": data_record["size_fingerprint"]}
-    return known | ({"code": data_record["code_fingerprint"]} if "code_fingerprint" in data_record else {})
+    """Returns those that a `data.json` knows."""
+    record = migrations.data_record(data_record)
+    known = {"image_sizes": record.get("size_fingerprint"), "weights": record.get("weights_fingerprint")}
+    keys = {"images": "fingerprint", "code": "code_fingerprint"}
+    return known | {name: record[key] for name, key in keys.items() if key in record}
 
 
 def conflicts(then: Fingerprints, now: Fingerprints) -> list[str]:
@@ -28,8 +30,9 @@ def conflicts(then: Fingerprints, now: Fingerprints) -> list[str]:
 
 def is_same_holdout(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Compares two data records, of which the first may be of any release."""
-    key = "holdout_fingerprint" if "size_fingerprint" in then else "holdout_size_fingerprint"
-    return then["holdout_fingerprint"] == now[key]
+    then = migrations.data_record(then)
+    key = "holdout_fingerprint" if "holdout_fingerprint" in then else "holdout_size_fingerprint"
+    return then[key] == now[key]
 
 
 def are_same_images(data_records: Iterable[Mapping[str, Any]]) -> bool:

@@ -1,11 +1,14 @@
 """What the files of earlier releases need, to be read as today's."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+# How the Markdown and CSV files start beside a report of 0.1.0, which lists no hashes of them.
+REPORT_FILE_START = re.compile(r"# .*\n\n## Each arm at its best\n|arm,|$")
 _NOT_FOR_MUON = (
     *("head.*", "fc.*", "classifier.*", "patch_embed.*", "stem.*"),
     *("*.dw.weight", "*.proj_l.weight", "*.proj_w.weight"),
@@ -37,6 +40,19 @@ def checkpoint(content: Mapping[str, Any]) -> dict[str, Any]:
     findings = {signal: _without(finding, "remedies") for signal, finding in content["watch"]["warnings"].items()}
     watch = content["watch"] | {"warnings": findings, "history": _without(content["watch"]["history"], "window")}
     return _without(content, "noise_source") | {"watch": watch}
+
+
+def history(state: Mapping[str, Any], prior_loss: float) -> dict[str, Any]:
+    """0.1.0 kept no gains over the prior."""
+    return {"recent_gains": [prior_loss - loss for loss in state["recent_losses"]], **state}
+
+
+def data_record(content: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What 0.1.0 called fingerprints are today's size fingerprints."""
+    if "size_fingerprint" in content:
+        return content
+    names = {"fingerprint": "size_fingerprint", "holdout_fingerprint": "holdout_size_fingerprint"}
+    return {names.get(name, name): value for name, value in content.items()}
 
 
 def optimizer_groups(model: nn.Module, config: Any) -> list[list[str]]:

@@ -69,10 +69,8 @@ class History:
         return cls(total_steps, SpikeCounter(spike_window), SpikeCounter(spike_window))
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], prior_loss: float) -> "History":
+    def from_state(cls, state: dict[str, Any]) -> "History":
         counters: dict[str, Any] = {name: SpikeCounter(**state[name]) for name in ("loss_spikes", "grad_spikes")}
-        if "recent_gains" not in state:  # of release 0.1.0
-            state = state | {"recent_gains": [prior_loss - loss for loss in state["recent_losses"]]}
         return cls(**state | counters)
 
     def state(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from scipy.special import stdtrit
 from torch import Tensor
 
+from ..runs import migrations
 from .history import History
 
 EXPLODED_FACTOR = 10  # of the starting loss, for EXPLODED_STEPS in a row: the run is stopped
@@ -162,5 +163,5 @@ class FailureDetector:
         return {"history": self.history.state(), **counts}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        self.history = History.from_state(state["history"], self.prior.train_loss)
+        self.history = History.from_state(migrations.history(state["history"], self.prior.train_loss))
         self._exploded_steps, self._stalled_steps = state["exploded_steps"], state["stalled_steps"]
