@@ -18,9 +18,16 @@ from normzoo.training.setup.compiling import compile_blocks
 MODEL: dict[str, Any] = {"model_name": "vit_tiny_patch16_224_nz", "img_size": 32, "patch_size": 4, "num_classes": 10}
 PRESET_NAMES = (
     *("pre-ln", "hyper-connections", "mhc", "attn-residuals", "block-attn-residuals", "siamese-norm", "keel"),
-    *("hybrid-norm", "gated-attention", "value-residual", "soft-cap", "sigma-reparam", "modern-vit"),
+    *("hybrid-norm", "gated-attention", "value-residual", "soft-cap", "modern-vit"),
 )
-OPTIONS = ({"norm": "rmsnorm-zero-centered"}, {"swiglu": True}, {"rope": True}, {"registers": 4}, {"patch_norm": True})
+OPTIONS = (
+    {"sigma_reparam": True},
+    {"norm": "rmsnorm-zero-centered"},
+    {"swiglu": True},
+    {"rope": True},
+    {"registers": 4},
+    {"patch_norm": True},
+)
 
 
 def designs() -> dict[str, dict[str, Any]]:
