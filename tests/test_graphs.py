@@ -87,6 +87,14 @@ def weights_after_steps(*overrides, config="quickstart"):
     return list(state.model.parameters()) + state.buffers(), state.graph
 
 
+def assert_replays(*options, config):
+    expected, _ = weights_after_steps(*options, config=config)
+    with recorded_graphs():
+        weights, graphed = weights_after_steps(*options, "--train.graph=true", config=config)
+    assert graphed.is_trusted
+    assert_close(weights, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("family", "preset"), [*((family, "pre-ln") for family in ("cait", "convnext")), *(("vit", p) for p in PRESETS)]
 )
@@ -95,22 +103,14 @@ def test_every_family_and_preset_replays(family, preset, monkeypatch):
     name, sizes = TINY[family]
     model = [f"--model.{key}={list(value) if isinstance(value, tuple) else value}" for key, value in sizes.items()]
     options = [f"--preset={preset}", f"--model.name={name}", *model, "--model.drop_path_rate=0.3", "--data.name=digits"]
-    expected, _ = weights_after_steps(*options, config="cifar10")
-    with recorded_graphs():
-        weights, graphed = weights_after_steps(*options, "--train.graph=true", config="cifar10")
-    assert graphed.is_trusted
-    assert_close(weights, expected, rtol=0, atol=0)
+    assert_replays(*options, config="cifar10")
 
 
 def test_a_dit_replays(monkeypatch):
     monkeypatch.setattr(graph, "CHECKED_REPLAYS", 1)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)  # the loss has a shortcut that reads
     options = ["--model.depth=1", "--model.embed_dim=16", "--model.num_heads=2"]
-    expected, _ = weights_after_steps(*options, config="dit_digits")
-    with recorded_graphs():
-        weights, graphed = weights_after_steps(*options, "--train.graph=true", config="dit_digits")
-    assert graphed.is_trusted
-    assert_close(weights, expected, rtol=0, atol=0)
+    assert_replays(*options, config="dit_digits")
 
 
 def counted(norm):

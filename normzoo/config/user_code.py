@@ -230,6 +230,8 @@ class _Importer(importlib.abc.MetaPathFinder):
                 _import(name)
         if code.files != self.files or self.registered.keys() != loaded_registrations():
             self._unload(code.files)
+        if not code.modules:
+            return
         before, folders = registered(), [str(folder) for folder in code.folders]
         sys.path[:0] = folders
         try:

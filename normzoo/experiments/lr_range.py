@@ -14,7 +14,6 @@ from ..training.trial import StepStats
 from .short_runs import brief_trial
 
 LOWEST_LR, HIGHEST_LR = 1e-5, 10.0
-_STEPS_PER_LINE = 10
 _SMOOTHING = 0.05  # the share of the ramp that each loss is averaged over
 _LEAST_FALL = 0.02  # of the first loss; less is not learning
 
@@ -24,7 +23,8 @@ def ramp(plan: Plan, data: Data, steps: int) -> dict[str, Any]:
     run, line = list[StepStats](), StatusLine(steps)
     with brief_trial(plan, data, lrs) as trial, line:
         while not trial.has_ended:
-            run += trial.advance(_STEPS_PER_LINE)
+            run += trial.take_stretch(lambda step: True)  # `advance` would validate at the end, for nothing
+            trial.failure = trial.failure or trial.detector.verdict({})
             line.show(len(run), "Ramping the learning rate")
     losses, prior_losses = [s.loss if s.is_finite else math.inf for s in run], [s.prior_loss for s in run]
     return read_ramp(lrs[: len(losses)], losses, max(1, round(_SMOOTHING * steps)), fmean(prior_losses))

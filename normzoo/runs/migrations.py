@@ -1,7 +1,7 @@
 """What the files of earlier releases need, to be read as today's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,23 +55,9 @@ def data_record(content: Mapping[str, Any]) -> Mapping[str, Any]:
     return {names.get(name, name): value for name, value in content.items()}
 
 
-def optimizer_groups(model: nn.Module, config: Any) -> list[list[str]]:
-    """Returns the names in 0.1.0's parameter groups, which its checkpoints lack. `config` is `optim`."""
-    from timm.optim import param_groups_layer_decay, param_groups_weight_decay  # or `import normzoo` would
-
-    is_muon = "muon" in config.name
-    options: dict[str, Any] = {
-        "weight_decay": config.weight_decay,
-        "no_weight_decay_list": getattr(model, "no_weight_decay", set)(),
-        "fallback_list": _NOT_FOR_MUON if is_muon else (),
-        "fallback_no_weight_decay": is_muon,
-    }
-    if config.layer_decay is None:
-        groups = param_groups_weight_decay(model, **options)
-    else:
-        groups = param_groups_layer_decay(model, layer_decay=config.layer_decay, **options)
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    return [[names[parameter] for parameter in group["params"]] for group in groups]
+def group_exceptions(model: nn.Module) -> tuple[Collection[str], Collection[str]]:
+    """Returns what 0.1.0, whose checkpoints list no parameter groups, did not decay, and kept from Muon."""
+    return getattr(model, "no_weight_decay", set)(), _NOT_FOR_MUON
 
 
 def is_export_of(name: str, folder: Path) -> bool:

@@ -23,7 +23,7 @@ from .distributed import launcher, sharding
 from .distributed.ranks import Ranks
 from .graph import GraphedPasses
 from .setup.microbatches import count_microbatches
-from .setup.optimizer import create_optimizer, group_names, regroup
+from .setup.optimizer import create_optimizer, group_names, parameter_groups, regroup
 from .setup.resolve import Plan
 from .updating.ema import Ema
 from .updating.gradient_norm import GradientNorm
@@ -131,7 +131,7 @@ class TrainState:
             "model": self.weights(),
             "model_ema": self.weights(averaged=True) if self.ema is not None else None,
             "optimizer": sharding.gathered(optimizer) if self.is_sharded else optimizer,
-            "optimizer_groups": group_names(self.optimizer, self.model),
+            "optimizer_groups": group_names(self.optimizer.param_groups, self.model),
             "scaler": scaler.state_dict() if scaler is not None else None,
             "config": self.config.flat(),
             "spike_guard": self.spike_guard and dataclasses.asdict(self.spike_guard),
@@ -140,7 +140,9 @@ class TrainState:
     def load(self, checkpoint: Checkpoint) -> None:
         self.step = checkpoint.step
         sharding.load_model_state(self.model, checkpoint.model)
-        groups = checkpoint.optimizer_groups or migrations.optimizer_groups(self.model, self.config.optim)
+        groups = checkpoint.optimizer_groups or group_names(
+            parameter_groups(self.model, self.config.optim, *migrations.group_exceptions(self.model)), self.model
+        )
         regroup(self.optimizer, self.model, groups)
         sharding.load_optimizer_state(self.optimizer, checkpoint.optimizer)
         if self.ema is not None and checkpoint.model_ema is not None:

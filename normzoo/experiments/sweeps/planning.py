@@ -23,7 +23,8 @@ from ...terminal import with_progress
 from ...training.recording.trained_on import check_pretrained
 from ...training.run import train
 from ...training.setup import hardware
-from ...training.setup.resolve import Built, Plan, check_proxies_differ, is_refusal, resolve
+from ...training.setup.resolve import Built, Plan, is_refusal, resolve
+from ..proxy_sizes import check_proxies_differ
 from .packing import trials_at_a_time
 from .sweep_file import Cell, SweepFile
 from .workers import Ending

@@ -29,12 +29,9 @@ class RunRecorder:
     def __init__(self, trial: Trial, schedule: Schedule, folder: RunFolder) -> None:
         self.trial, self.schedule, self.folder = trial, schedule, folder
         self.state, self.validator, self.detector = trial.state, trial.validator, trial.detector
-        state, self.config = trial.state, trial.state.config
-        config = self.config
-        self.probes = RunProbes(state, schedule, self.detector)
-        self.progress = TrainingProgress(
-            schedule.steps, config.train.batch_size, state.accelerator.device.type == "cpu"
-        )
+        self.config = config = trial.state.config
+        self.probes = RunProbes(self.state, schedule, self.detector)
+        self.progress = TrainingProgress(schedule.steps, config.train.batch_size, self.state.device.type == "cpu")
         self.tracker: Tracker | None = None  # on the first rank
         self.stop = threading.Event()
         self.step = 0  # the last that was tried, and so one ahead of the state's if that was not finite

@@ -38,9 +38,9 @@ def parameter_groups(
     return param_groups_layer_decay(model, layer_decay=config.layer_decay, **options)
 
 
-def group_names(optimizer: Optimizer, model: nn.Module) -> list[list[str]]:
+def group_names(groups: list[dict[str, Any]], model: nn.Module) -> list[list[str]]:
     names = {parameter: name for name, parameter in model.named_parameters()}
-    return [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+    return [[names[parameter] for parameter in group["params"]] for group in groups]
 
 
 def regroup(optimizer: Optimizer, model: nn.Module, names: list[list[str]]) -> None:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,7 +39,6 @@ from .model import ModelSource, create_model, find_model, input_format
 from .optimizer import create_optimizer
 
 _PLACEHOLDER_CLASSES = 10
-_NARROWED = ("model.embed_dim", "model.num_heads", "model.dims")
 _WARMUP_FIELDS = [key.removeprefix("optim.") for key in WARMUP_KEYS]
 _CLASSIFICATION_ONLY = (
     "augment.mixup",
@@ -258,19 +257,6 @@ def _check_on_meta_device(plan: Plan) -> Built:
     options |= {f"norm_args.{name}": value for name, value in design.norm_args_with_defaults().items()}
     bottleneck = model.bottleneck and f"the model is too narrow, and its loss will lag far behind: {model.bottleneck}"
     return Built(design, settled | {f"model.{name}": value for name, value in options.items()}, bottleneck)
-
-
-def check_proxies_differ(plans: Mapping[str, Plan]) -> None:
-    """Raises if two models that differ in width or heads are rounded to one proxy. The plans are by label."""
-    seen: dict[str, tuple[str, object]] = {}
-    for label, plan in plans.items():
-        config, settled = plan.config, plan.built.settled
-        if config.proxy != 1 and not config.model.arguments.keys() & {"base_width", "base_heads"}:
-            sizes = " ".join(f"{key}={settled[key]}" for key in _NARROWED if key in settled)
-            full = settled.get("model.base_width"), settled.get("model.base_heads")
-            other, its_full = seen.setdefault(f"{config.proxy} {sizes}", (label, full))
-            if its_full != full:
-                raise UserError(f"With proxy={config.proxy:g}, both {other} and {label} have {sizes}. Lower proxy.")
 
 
 def _resolve_data(config: Config) -> Config:
