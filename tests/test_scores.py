@@ -91,3 +91,14 @@ def test_the_update_ratio_is_reported_from_the_peak_learning_rate(cli):
     blocks = np.genfromtxt("runs/report-blocks.csv", delimiter=",", names=True)
     assert blocks["update_ratio"].tolist() == [peak[f"blocks/update_ratio/0{block}"] for block in range(2)]
     assert blocks["stream_rms"].tolist() == [lines[-1][f"blocks/stream_rms/0{block}"] for block in range(2)]
+
+
+@pytest.mark.parametrize("model", [[], ["--proxy=2"]])
+def test_the_gradients_at_initialisation_are_reported_as_they_were_before_clipping(model, cli):
+    for name, limit in (("free", 0), ("clipped", 0.01)):
+        cli(*train_arguments(f"runs/{name}", "--train.steps=3", f"--optim.clip_grad={limit}", *model))
+    free, clipped = (
+        [read_metrics(f"runs/{n}")[0][f"blocks/grad_norm/0{b}"] for b in (0, 1)] for n in ("free", "clipped")
+    )
+    assert max(clipped) < min(free) / 2
+    assert list(normzoo.load_sweep("runs").blocks.grad_norm_init) == pytest.approx(free * 2, rel=1e-3)

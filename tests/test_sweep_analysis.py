@@ -7,6 +7,7 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings
@@ -15,7 +16,7 @@ from scipy import stats
 
 import normzoo
 from normzoo.reports.analysis import Analysis
-from normzoo.reports.sweep_figures import depth_figure
+from normzoo.reports.sweep_figures import across_figure, depth_figure
 from normzoo.runs.comparison import Comparison
 from normzoo.runs.folder import RunFolder
 from normzoo.runs.results import read_results
@@ -301,3 +302,21 @@ def test_a_report_replaces_an_earlier_one_unless_that_was_edited(cli):
     with Path("sweep/report.md").open("a") as file:
         file.write("My conclusion.")
     assert "report.md" in cli("report", "sweep", code=2)
+
+
+def test_losses_are_drawn_against_a_setting_that_is_a_number():
+    for place, (data, depth) in enumerate([("cifar10", 12), ("cifar10", 3), ("cifar100", 12), ("cifar100", 3)]):
+        arms = {
+            norm: {(0, 0.1): [loss + place / 10 + noise for noise in (-0.01, 0, 0.01)]}
+            for norm, loss in (("a", 1.0), ("b", 1.5))
+        }
+        write_trials(arms, out=f"sweep/{place}", fixed={"data.name": data, "model.depth": depth})
+    settings = Analysis(read_results([Path("sweep")]), as_one=True).settings
+    panels = across_figure(settings).axes
+    assert [(axes.get_title()[-7:], axes.get_xlabel()) for axes in panels] == [
+        ("cifar10", "model.depth"),
+        ("ifar100", "model.depth"),
+    ]
+    drawn = [[list(bars[0].get_ydata()) for bars in axes.containers] for axes in panels]
+    assert np.allclose(drawn, [[[1.1, 1.0], [1.6, 1.5]], [[1.3, 1.2], [1.8, 1.7]]])
+    assert list(panels[0].get_xticks()) == [3, 12] and across_figure(settings[:1]) is None

@@ -7,15 +7,11 @@ from dataclasses import replace
 from ..config.schema import DataConfig
 from ..data.dataset import DEFAULT_HOLDOUT
 from ..data.images import NoLabelsError
-from ..data.sources.listing import split_word
+from ..data.sources.listing import is_test
 from ..errors import UserError
 from ..training.setup.plan import Plan
 
 SplitOf = Callable[[DataConfig], str]  # the name of the split that a config validates on
-
-
-def is_test(split: str) -> bool:
-    return split_word(split.rstrip("/").rpartition("/")[2]) == "test"
 
 
 def for_comparison(plan: Plan) -> Plan:

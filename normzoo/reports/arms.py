@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 
-from ..data.sources.listing import split_word
+from ..data.sources.listing import is_test
 from ..runs.grouping import Arm
 from ..runs.results import Result
 from .choice import Outcome, Values, choose
@@ -105,7 +105,7 @@ class ArmAnalysis:
 
     @property
     def validates_on_test(self) -> bool:
-        return split_word(self.typical.data.get("val_split", "")) == "test"
+        return is_test(self.typical.data.get("val_split", ""))
 
     @property
     def overfits(self) -> bool:

@@ -3,7 +3,7 @@
 import io
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -12,6 +12,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize, SymLogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatterSciNotation, LogLocator
+
+from .verdicts import Estimate
+
+Intervals = dict[str, dict[float, Estimate]]  # by arm, and by place on the x axis
 
 # Okabe and Ito's palette, without its yellow. Line styles tell the runs apart as well.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -85,6 +89,20 @@ def set_log_x(axes: Axes) -> None:
     axes.set_xscale("log")
     axes.xaxis.set_minor_locator(LogLocator(subs=(2, 5)))
     axes.xaxis.set_minor_formatter(LogFormatterSciNotation(minor_thresholds=(1, math.inf)))
+
+
+def draw_intervals(axes: Axes, arms: Intervals, style_of: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    """Draws a line with error bars for each arm, on a logarithmic axis if it can be, and returns the lines."""
+    ticks, lines = sorted({x for found in arms.values() for x in found}), {}
+    for place, (name, found) in enumerate(arms.items()):
+        xs, apart = np.array(sorted(found)), 0.02 * (place - (len(arms) - 1) / 2)  # so that no bar hides another
+        means, margins = [found[x].mean for x in xs], [found[x].margin or 0 for x in xs]
+        xs = xs * (1 + apart) if ticks[0] > 0 else xs + apart * np.ptp(ticks) / 2
+        lines[name] = axes.errorbar(xs, means, margins, marker="o", markersize=4, capsize=2, **style_of[name])
+    axes.set_xscale("log" if ticks[0] > 0 else "linear")
+    axes.set_xticks(ticks, [f"{tick:.10g}" for tick in ticks])
+    axes.minorticks_off()
+    return lines
 
 
 def add_legend(figure: Figure, names: Sequence[str], lines: Sequence[Any]) -> None:

@@ -1,8 +1,9 @@
-"""A study's figures: differences against run length, loss against learning rate, failures, and probes by depth."""
+"""A study's figures: differences by run length, losses by setting and learning rate, failures, and probes."""
 
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import matplotlib
@@ -13,13 +14,13 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ..config.values import as_number
 from ..runs.records import by_block, probes_in
 from ..stability.probes import PROBES, probe_title
 from .arms import ArmAnalysis
 from .curves import Curve, Point
-from .drawing import add_legend, create_panels, label_axes, set_log_x, spans_decades, styles
+from .drawing import Intervals, add_legend, create_panels, draw_intervals, label_axes, set_log_x, spans_decades, styles
 from .setting import Setting
-from .verdicts import Estimate
 
 MAX_ARMS = 28
 _MAX_PANELS = 9
@@ -27,7 +28,7 @@ _MAX_MAP_SIDE = 28
 _OVER_TIME = {"train/loss": "training loss", "train/grad_norm": "gradient norm"}
 _POINTS_OVER_TIME = 100
 _BY_DEPTH = (
-    *("stream_rms", "branch_ratio_attn", "branch_ratio_mlp", "branch_ratio_conv"),
+    *("grad_norm_init", "stream_rms", "branch_ratio_attn", "branch_ratio_mlp", "branch_ratio_conv"),
     *("attn_max_logit", "attn_entropy", "gate", "scalenorm_g", "dyt_alpha"),
 )
 
@@ -40,7 +41,7 @@ def drawn_arms(setting: Setting) -> list[ArmAnalysis]:
 
 def all_figures(settings: Sequence[Setting]) -> dict[str, Figure]:
     """A later setting's figures have its number in their names."""
-    figures = {"scale": scale_figure(settings[:_MAX_PANELS])}
+    figures = {"scale": scale_figure(settings[:_MAX_PANELS]), "across": across_figure(settings)}
     drawn = {"loss_by_rate": lr_figure, "training": training_figure, "map": map_figure, "by_depth": depth_figure}
     for (name, draw), (number, setting) in itertools.product(drawn.items(), enumerate(settings[:_MAX_PANELS], 1)):
         figures[name + f"_{number}" * (number > 1)] = figure = draw(setting)
@@ -51,28 +52,41 @@ def all_figures(settings: Sequence[Setting]) -> dict[str, Figure]:
 
 def scale_figure(settings: Sequence[Setting]) -> Figure | None:
     """Draws each arm's difference from the baseline against the run's length, with a panel for each setting."""
-    panels: dict[str, dict[str, dict[int, Estimate]]] = {}
+    panels: dict[str, Intervals] = {}
     for setting in settings:
         for arm in drawn_arms(setting):
-            found = {steps: each for s, steps in arm.lengths.items() if (each := setting.difference(arm, share=s))}
+            found = {float(n): each for s, n in arm.lengths.items() if (each := setting.difference(arm, share=s))}
             if len(found) > 1 and arm in setting.designs:  # the control's would dwarf the others
                 panels.setdefault(setting.title, {})[arm.name] = found
+    return _interval_figure(panels, "steps", "loss − the baseline's", has_zero=True)
+
+
+def across_figure(settings: Sequence[Setting]) -> Figure | None:
+    """Draws each arm's loss against the last setting that is a number, with a panel for the others' values."""
+    numbers = [{key: as_number(text) for key, text in setting.values.items()} for setting in settings]
+    keys = [key for key in numbers[0] if all(isinstance(own.get(key), int | float) for own in numbers)]
+    panels: dict[str, Intervals] = {}
+    for setting, own in zip(settings, numbers, strict=True) if keys else ():
+        rest = replace(setting, values={key: text for key, text in setting.values.items() if key != keys[-1]})
+        for arm in drawn_arms(setting):
+            if arm in setting.designs and (loss := arm.mean()):
+                panels.setdefault(rest.title, {}).setdefault(arm.name, {})[float(own[keys[-1]])] = loss
+    shown = {title: arms for title, arms in list(panels.items())[:_MAX_PANELS] if max(map(len, arms.values())) > 1}
+    return _interval_figure(shown, keys[-1], "final validation loss") if shown else None
+
+
+def _interval_figure(panels: dict[str, Intervals], x: str, y: str, has_zero: bool = False) -> Figure | None:
     if not panels:
         return None
     style_of = dict(zip(dict.fromkeys(name for own in panels.values() for name in own), styles(), strict=False))
     figure, all_axes = create_panels(len(panels), height=3.0, width=5.5 if len(panels) == 1 else 4.2)
     lines = {}
     for (title, arms), axes in zip(panels.items(), all_axes, strict=True):
-        axes.axhline(0, color="0.4", linewidth=0.8)
-        for place, (name, found) in enumerate(arms.items()):
-            steps = np.array(list(found)) * 1.02 ** (place - (len(arms) - 1) / 2)  # so that the bars stand apart
-            means, margins = [each.mean for each in found.values()], [each.margin or 0 for each in found.values()]
-            lines[name] = axes.errorbar(steps, means, margins, marker="o", markersize=4, capsize=2, **style_of[name])
-        label_axes(axes, "steps", "loss − the baseline's", may_be_log=False)
+        if has_zero:
+            axes.axhline(0, color="0.4", linewidth=0.8)
+        lines |= draw_intervals(axes, arms, style_of)
+        label_axes(axes, x, y, may_be_log=False)
         axes.set_title(title, fontsize=9, parse_math=False)
-        axes.set_xscale("log")
-        axes.set_xticks(ticks := sorted({steps for found in arms.values() for steps in found}), map(str, ticks))
-        axes.minorticks_off()
     add_legend(figure, list(lines), list(lines.values()))
     return figure
 
@@ -219,7 +233,8 @@ def depth_figure(setting: Setting) -> Figure | None:
     for (probe, by_arm), axes in zip(medians.items(), panels, strict=True):
         for values, style in zip(by_arm, styles(), strict=False):
             axes.plot(values, marker="o", markersize=3, **style)
-        label_axes(axes, "block", probe_title(probe), may_be_log=probe != "attn_entropy")
+        title = "gradient norm at initialisation" if probe == "grad_norm_init" else probe_title(probe)
+        label_axes(axes, "block", title, may_be_log=probe != "attn_entropy")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     add_legend(figure, list(best), panels[0].lines)
     return figure

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..data.sources.listing import split_word
+from ..data.sources.listing import is_test
 from ..runs.fingerprints import are_same_images
 from ..runs.labels import label
 from .analysis import Analysis
@@ -56,7 +56,7 @@ def notes(analysis: Analysis) -> list[str]:
             "Not yet scored on fresh seeds; run the same `compare` again": setting.comparison and not arm.scored,
             "Not compared, because the baseline is refused there or has no result for its seeds": is_unpaired,
             "Not all seeds are tested yet; add --test": arm.scored and is_tested and not arm.scores("test/loss"),
-            f"The test scores are of the split called {test_split}": test_split and split_word(test_split) != "test",
+            f"The test scores are of the split called {test_split}": test_split and not is_test(test_split),
             "The scores are of the test set. To tune without it, set data.holdout": arm.validates_on_test,
             "Some trials kept no record of their imported code, and are taken to have had the same": any(
                 r.record.config.get("imports") and r.data and "code" not in r.fingerprints for r in results

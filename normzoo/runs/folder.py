@@ -20,7 +20,7 @@ from ..errors import UserError
 from ..files import naming_file, write_text
 from . import migrations
 from .fingerprints import Fingerprints, conflicts, fingerprints
-from .records import FORMAT_VERSION, Summary
+from .records import FORMAT_VERSION, Summary, by_block
 
 _LOCK = ".lock"
 # These may differ on resume: they change where a run reads and what it reports, or at most its rounding.
@@ -221,22 +221,26 @@ class RunFolder:
         except ValueError as error:
             raise UserError(f"{self.metrics} is damaged: {error}.") from None
 
-    def last_probes(self) -> dict[str, Any]:
+    def last_probes(self, clip_grad: float | None = None) -> dict[str, Any]:
         """Returns the last line of the metrics that has probes, if any has.
 
         Its update ratios are those of the last probe at the highest learning rate, at `update_ratio_step`:
-        at the end of a decay, updates are next to nothing.
+        at the end of a decay, updates are next to nothing. Given the run's `clip_grad`, it also has
+        `grad_norm_init`: the first step's gradients, as they were before that clipping.
         """
         content = self.metrics.read_bytes() if self.metrics.exists() else b""
         lines = [line for line in reversed(content.split(b"\n")[:-1]) if b'"blocks/' in line]
         try:
             updates = [line for line in lines if b'"monitor/update_ratio"' in line]
             peak = json.loads(max(updates, key=_logged_lr, default=b"{}"))
-            last = json.loads(lines[0]) if lines else {}
+            last, first = map(json.loads, (lines[0], lines[-1])) if lines else ({}, {})
         except ValueError as error:
             raise UserError(f"{self.metrics} is damaged: {error}.") from None
-        ratios = {key: value for key, value in peak.items() if "/update_ratio" in key}
-        return last | ratios | ({"update_ratio_step": peak["step"]} if peak else {})
+        last |= {key: value for key, value in peak.items() if "/update_ratio" in key}
+        if clip_grad is not None and first.get("step") == 1 and (norm := first.get("train/grad_norm")):
+            clipped, factor = by_block(first, "grad_norm"), max(1, norm / (clip_grad or norm))
+            last |= {f"blocks/grad_norm_init/{block:02}": value * factor for block, value in clipped.items()}
+        return last | ({"update_ratio_step": peak["step"]} if peak else {})
 
     def write_metrics(self, lines: Iterable[dict[str, Any]]) -> None:
         write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in lines))

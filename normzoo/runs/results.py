@@ -176,7 +176,8 @@ def _read(folder: RunFolder, root: Path) -> Result:
         status = "crashed"
     elif status == "unfinished" and not folder.config.is_file():
         status = "not started"
-    probes, name = folder.last_probes() if status in ENDED else {}, folder.path.relative_to(root).as_posix()
+    clip_grad = None if record.config.get("optim.agc") else record.config.get("optim.clip_grad") or 0
+    probes, name = folder.last_probes(clip_grad) if status in ENDED else {}, folder.path.relative_to(root).as_posix()
     test = folder.read_json(folder.test) if folder.test.is_file() else {}
     return Result(name, record, status, summary, data, warmup_steps, probes, folder, _study(folder, record), test)
 

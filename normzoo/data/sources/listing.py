@@ -32,6 +32,11 @@ def split_word(name: str) -> str | None:
     return next((word for _, word in _split_words(name)), None)
 
 
+def is_test(split: str) -> bool:
+    """Only a path's last part counts, as that is the name under which a run stores its split."""
+    return split_word(split.rstrip("/").rpartition("/")[2]) == "test"
+
+
 def role(name: str) -> str | None:
     """Returns train, val or test if the name says so. `train_val` and `bullet_train` do not."""
     words = list(_split_words(name))
