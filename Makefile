@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiling only the modules that are imported, and keeping them, saves a minute of the install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo gpu-check lint test test-clients test-device test-main
+.PHONY: demo docs gpu-check lint test test-clients test-device test-main
 
 demo: .venv/installed
 	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
@@ -24,6 +24,9 @@ lint: .venv/installed-dev
 # In a process of their own, because they register a device.
 test-device: .venv/installed-dev
 	$(BIN)/pytest -q tests/device
+
+docs: .venv/installed
+	$(BIN)/python scripts/redraw.py
 
 gpu-check: .venv/installed-dev
 	$(BIN)/python scripts/gpu_check.py

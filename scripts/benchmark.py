@@ -1,4 +1,4 @@
-"""Times normzoo on this machine's GPU or CPU, and prints the table of docs/speed.md.
+"""Times normzoo on this machine's GPU or CPU, and prints a table. docs/measured/speed.csv is its --out.
 
     NORMZOO_DATA=... python scripts/benchmark.py [ROW ...] [--timm CHECKOUT] [--key=value ...]
 
@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import pandas as pd
 import torch
 from measuring import TrainingProcess, median_ratio, quickest, seconds_of, time_in_turns, warm_up
 from stepping import BareStep, Trainer, has_attention, is_one_core, twin
@@ -32,6 +33,7 @@ from normzoo.training.setup import hardware
 from normzoo.training.setup.resolve import Plan, resolve
 
 ON_GPU = hardware.device_type() == "cuda"
+COLUMNS = ["row", "seconds", "against", "their_seconds", "ratio", "note"]
 NORMZOO = [sys.executable, "-m", "normzoo"]
 
 
@@ -162,11 +164,11 @@ def timm_commands(plan: Plan, checkout: Path) -> dict[str, list[str]]:
     program = [sys.executable, "-c", TIMM_PROGRAM, str(checkout), "--data-dir", os.environ["NORMZOO_DATA"]]
     # Of the families, only ViT has a fused kernel for its main attention. It may lose on a CPU.
     may_lose = name.startswith("vit") and not ON_GPU
-    kernels = {"": "1"} | ({", `TIMM_FUSED_ATTN=0`": "0"} if may_lose else {})
+    kernels = {"": "1"} | ({", TIMM_FUSED_ATTN=0": "0"} if may_lose else {})
     compilers = {"": "", ", compiled": " --torchcompile inductor" + " --torchcompile-mode reduce-overhead" * ON_GPU}
     env = ["env", f"OMP_NUM_THREADS={train.threads}"]
     return {
-        f"timm's `train.py`{kernel}{compiler}": [*env, f"TIMM_FUSED_ATTN={fused}", *program, *(options + flag).split()]
+        f"timm's train.py{kernel}{compiler}": [*env, f"TIMM_FUSED_ATTN={fused}", *program, *(options + flag).split()]
         for (kernel, fused), (compiler, flag) in itertools.product(kernels.items(), compilers.items())
     }
 
@@ -198,7 +200,7 @@ def method(preset: str, precision: str, args: argparse.Namespace) -> Iterator[Li
     }
     own, plain = time_in_turns(pair, args.turns, 0.2).values()
     memory = pair[preset].kept_bytes() / pair["pre-ln"].kept_bytes()
-    yield Line("", own, "`pre-ln`", plain, f"{_mode(pair[preset].plan)}; {memory:.1f}× the activations")
+    yield Line("", own, "pre-ln", plain, f"{_mode(pair[preset].plan)}; {memory:.1f}× the activations")
 
 
 def _call(words: Sequence[str]) -> None:
@@ -236,8 +238,7 @@ def rows() -> dict[str, Row]:
 
 
 def _shown(times: Sequence[float]) -> str:
-    seconds = statistics.median(times)
-    return f"{1e3 * seconds:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
+    return f"{statistics.median(times):.3g}"
 
 
 def main() -> None:
@@ -246,6 +247,7 @@ def main() -> None:
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all")
     parser.add_argument("--timm", type=lambda path: Path(path).absolute(), help="its checkout, for the rows `trainer`")
+    parser.add_argument("--out", type=lambda path: Path(path).absolute(), help="also write the rows to this CSV file")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--list", action="store_true", help="print the rows' names")
     args, overrides = parser.parse_known_args()
@@ -265,13 +267,16 @@ def main() -> None:
         parser.error("NORMZOO_DATA must name the folder that holds cifar-10-batches-py")
     os.environ["NORMZOO_DATA"] = str(data)
 
-    print("| Row | Time | Against | Its time | Ratio | Note |\n|---|---|---|---|---|---|", flush=True)
+    print("| Row | Seconds | Against | Its seconds | Ratio | Note |\n|---|---|---|---|---|---|", flush=True)
+    found = []
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for name, measure in chosen.items():
             for suffix, times, against, theirs, note in measure(args):
-                cells = [f"`{name}{suffix}`", _shown(times), against, _shown(theirs)]
                 ratio = "" if name.startswith("command") else f"{median_ratio(times, theirs):.2f}"
-                print(f"| {' | '.join(cells)} | {ratio} | {note} |", flush=True)
+                found.append([name + suffix, _shown(times), against, _shown(theirs), ratio, note])
+                print(f"| {' | '.join(found[-1])} |", flush=True)
+                if args.out:
+                    pd.DataFrame(found, columns=COLUMNS).to_csv(args.out, index=False)
 
 
 if __name__ == "__main__":

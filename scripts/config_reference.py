@@ -1,4 +1,4 @@
-"""Prints docs/config.md from the schema."""
+"""docs/config.md, from the schema."""
 
 import json
 
@@ -9,8 +9,8 @@ from normzoo.config.values import AUTO
 
 INTRODUCTION = """# Config keys
 
-Generated from the schema by `scripts/config_reference.py`. [training.md](training.md) says how configs combine.
-Other keys under `model` go to `timm.create_model`; [zoo.md](zoo.md) lists them. `diffusion` is for DiT only.
+Generated from the schema by `make docs`. [Training](training.md#configs) says how configs combine.
+Other keys under `model` go to `timm.create_model`; [the zoo](zoo.md#options) lists them. `diffusion` is for DiT only.
 """
 
 
@@ -34,7 +34,3 @@ def table(title: str, fields: dict[str, FieldInfo]) -> str:
 def reference() -> str:
     tables = [table(f"`{name}`", section.model_fields) for name, section in SECTIONS.items()]
     return "\n".join([INTRODUCTION, table("Top level", Config.model_fields), *tables])
-
-
-if __name__ == "__main__":
-    print(reference(), end="")

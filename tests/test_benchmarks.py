@@ -2,10 +2,10 @@
 
 import importlib
 import itertools
-import re
 import shlex
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 import timm
 from helpers import ROOT
@@ -43,6 +43,6 @@ def test_the_peer_is_a_model_of_the_same_size(model, benchmark):
     )
 
 
-def test_the_docs_table_is_of_the_scripts_rows(benchmark):
-    shown = re.findall(r"^\| `([\w/-]+)` \|", (ROOT / "docs/speed.md").read_text(), re.MULTILINE)
-    assert shown and set(shown) <= set(benchmark.rows())
+def test_the_measured_rows_are_the_scripts(benchmark):
+    measured = pd.read_csv(ROOT / "docs/measured/speed.csv")
+    assert list(measured) == benchmark.COLUMNS and set(measured.row) == set(benchmark.rows())

@@ -43,6 +43,15 @@ def test_the_config_reference_matches_the_schema():
     assert PAGES["config.md"] == runpy.run_path(str(ROOT / "scripts/config_reference.py"))["reference"]()
 
 
-def test_every_norm_placement_and_option_has_a_row():
-    for page, names in (("norms.md", normzoo.list_norms() + normzoo.list_placements()), ("zoo.md", OPTION_NAMES)):
-        assert [name for name in names if f"\n| `{name}` |" not in PAGES[page]] == []
+def test_every_norm_placement_and_option_is_named():
+    names = [*normzoo.list_norms(), *normzoo.list_placements(), *OPTION_NAMES]
+    assert [name for name in names if not re.search(f"`{name}[`=]", PAGES["methods.md"] + PAGES["zoo.md"])] == []
+
+
+@pytest.mark.parametrize("path", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        target = path.parent / (file or path.name)
+        assert target.is_file()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -1,6 +1,5 @@
 import json
 import math
-import runpy
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import ROOT, read_metrics, train_arguments
+from helpers import read_metrics, train_arguments
 from PIL import Image
 
 from normzoo.experiments.lr_range import read_ramp
@@ -125,9 +124,3 @@ def test_reports_are_self_contained_and_keep_names_as_text(cli):
     expected = [[line[f"blocks/grad_norm/0{block}"] for line in lines] for block in range(3)]
     assert np.array_equal(panel.images[0].get_array(), expected)
     assert {key.split("/")[1] for key in lines[0] if key.startswith("blocks/")} <= set(PROBES.names())
-
-
-def test_the_gradient_experiment_has_unit_norms_under_post_and_a_growing_stream_under_pre():
-    measure = runpy.run_path(str(ROOT / "scripts/gradients_at_init.py"))["measure"]
-    pre, post = (measure(placement, depth=4, seed=0).norm_inputs for placement in ("pre", "post"))
-    assert pre[0] == pytest.approx(1, abs=0.05) and pre[-1] > 2 and all(1 < size < 3 for size in post)

@@ -88,8 +88,6 @@ def test_the_slurm_script_hands_its_cores_to_srun():
         Path(name).chmod(0o755)
     job = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "SLURM_JOB_NODELIST": "node", "SLURM_CPUS_PER_TASK": "32"}
     assert subprocess.check_output(["bash", ROOT / "launch/slurm.sh"], env=job, text=True) == "--cpus-per-task=32\n"
-    (array,) = [line for line in (ROOT / "docs/sweeps.md").read_text().splitlines() if line.startswith("sbatch")]
-    assert "--gpus=1" in array
 
 
 def test_the_wheel_holds_the_tree_and_runs_beside_a_users_models_folder(tmp_path):

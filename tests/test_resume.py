@@ -71,7 +71,7 @@ def test_a_run_is_never_overwritten_or_shared(cli):
 
 
 def test_runs_that_are_killed_resume_to_identical_weights():
-    output = Forked(ROOT / "scripts/kill_and_resume.py", "--kills=6").output()
+    output = Forked(ROOT / "tests/kill_and_resume.py", "--kills=6").output()
     assert "classification: identical" in output and "diffusion: identical" in output and "6 kills" in output
 
 

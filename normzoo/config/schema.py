@@ -187,7 +187,7 @@ class OptimConfig(Section):
     head_lr_factor: NonNegative = 1.0
     """The learning rate of the output layer is this factor times the rest's; 0 freezes it."""
     groups: dict[str, dict[str, Any]] = {}
-    """[Rules by parameter name](training.md#parameter-groups): `{"*.alpha": {lr_factor: 32, weight_decay: 0.05}}`."""
+    """[Rules by parameter name](training.md#the-update): `{"*.alpha": {lr_factor: 32, weight_decay: 0.05}}`."""
     clip_grad: Annotated[NonNegative | None, OFF] = None
     """Clip the global gradient norm to this; 0 is off."""
     agc: Annotated[NonNegative | None, OFF] = None
@@ -232,7 +232,7 @@ class TrainConfig(Section):
     z_loss: NonNegative = 0.0
     """The weight of (logsumexp of the logits)² in the loss."""
     callbacks: dict[str, dict[str, Any]] = {}
-    """[Callbacks](api.md#plug-ins) with their arguments, as in `{qk-clip: {tau: 50}}`, or only their names."""
+    """[Callbacks](api.md#callbacks) with their arguments, as in `{qk-clip: {tau: 50}}`, or only their names."""
     ema: Annotated[Decay | None, OFF] = None
     """The decay of a moving average of the weights, which is then what is validated and exported."""
     precision: Annotated[str, one_of("auto", "fp32", "bf16", "fp16", aliases=_PRECISION_ALIASES)] = "auto"
@@ -240,7 +240,7 @@ class TrainConfig(Section):
     compile: Annotated[Switch | None, AUTO] = None
     """Compile the blocks. Auto: when the run is long enough to repay it, and there is a compiler."""
     graph: Annotated[Switch | None, AUTO] = None
-    """Replay the update as [a CUDA graph](speed.md#cuda-graphs). Auto: off."""
+    """Replay the update as [a CUDA graph](training.md#on-a-gpu). Auto: off."""
     threads: Annotated[Annotated[Count, Field(le=4096)] | None, AUTO] = None
     """CPU threads for each process. Auto: its share of the cores."""
     grad_checkpointing: Switch = False

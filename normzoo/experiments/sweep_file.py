@@ -80,7 +80,7 @@ def read_sweep_file(source: str | Mapping[str, Any], origin: Path = Path("sweep"
 
 def _read(path: Path, tree: Any) -> SweepFile:
     if not isinstance(tree, dict) or not tree.keys() & {"method", "parameters"}:
-        raise ValueError("this is no sweep file: it has neither method nor parameters. docs/sweeps.md has an example")
+        raise ValueError("this is no sweep file: it has neither method nor parameters. docs/compare.md has an example")
     for key in tree:
         if key in _WANDB_ONLY:
             raise ValueError(f"{key} needs wandb's server. Remove it, or use `wandb sweep` and `wandb agent`")

@@ -1,4 +1,4 @@
-"""An arm's loss against the learning rate. docs/sweeps.md defines each statistic."""
+"""An arm's loss against the learning rate. docs/compare.md defines each statistic."""
 
 import functools
 import itertools

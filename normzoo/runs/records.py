@@ -125,7 +125,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`checkpoints/step-N.pt`. docs/clusters.md describes each key."""
+    """`checkpoints/step-N.pt`. docs/training.md describes each key."""
 
     step: int
     model: dict[str, Tensor]

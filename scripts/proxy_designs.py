@@ -1,9 +1,10 @@
 """The designs on which proxies are judged. None of them was trained while the scaling rules were chosen."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
-TRIALS = Path(__file__).parents[2] / "docs/proxies/trials.csv"
+from measured import MEASURED
+
+TRIALS = MEASURED / "proxies.csv"
 PROXY = 4
 SEEDS = (0, 1)
 BASE: dict[str, Any] = {

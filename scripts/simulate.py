@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from records import GRID
+from measured import read
 
 from normzoo.experiments.question import SEEDS, TUNING_TRIALS
 from normzoo.experiments.search import Search, next_trials
@@ -88,12 +88,13 @@ def simulate(curve: Curve, case: Case, random: np.random.Generator) -> list[tupl
 
 def simulate_many(count: int, case: Case, seed: int = 2027) -> list[list[tuple[str, str]]]:
     """Takes the real arms' curves in turn."""
-    curves, random = [Curve(grid) for _, grid in pd.read_csv(GRID).groupby("arm")], np.random.default_rng(seed)
+    curves, random = [Curve(grid) for _, grid in read("grid").groupby("arm")], np.random.default_rng(seed)
     return [simulate(curves[index % len(curves)], case, random) for index in range(count)]
 
 
-def false_shares(comparisons: list[list[tuple[str, str]]]) -> tuple[float, float]:
-    """Returns the shares of comparisons of equal arms with any false verdict, and with any false trend."""
-    verdicts = [any(word in ("better", "worse") for word, _ in arms) for arms in comparisons]
-    trends = [any(word in ("grows", "closes", "flips") for _, word in arms) for arms in comparisons]
-    return float(np.mean(verdicts)), float(np.mean(trends))
+def shares_found(comparisons: list[list[tuple[str, str]]], case: Case) -> tuple[float, float]:
+    """Returns the shares with a verdict, and with a trend: the right ones if an arm gains, and else any at all."""
+    verdicts, trends = (["better"], ["grows"]) if case.shift else (["better", "worse"], ["grows", "closes", "flips"])
+    judged = [arms[:1] if case.shift else arms for arms in comparisons]
+    found = [[any(v in verdicts for v, _ in arms), any(t in trends for _, t in arms)] for arms in judged]
+    return tuple(np.mean(found, axis=0))

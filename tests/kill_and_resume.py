@@ -1,6 +1,6 @@
 """Kills real runs with SIGKILL at random moments, and checks that each resumes to the state of a run left alone.
 
-python scripts/kill_and_resume.py --kills 50
+python tests/kill_and_resume.py --kills 50
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Makes runs fail, diagnoses each, and trains its first remedy on another seed.
 
-It trains only what docs/compare/failures.csv lacks. Delete that to start afresh.
+It writes docs/measured/failures.csv. Given the same folder again, it carries on.
 """
 
 import argparse
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from records import FAILURES, append, has
+from measured import MEASURED
 
 import normzoo
 from normzoo.experiments.diagnosis import spelt
@@ -77,9 +77,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    for number, (family, cause) in enumerate(CAUSES):
-        if not has(FAILURES, family=family, cause=spelt(cause)):
-            append(FAILURES, pd.DataFrame([try_cause(family, cause, folder / str(number))]))
+    rows = [try_cause(family, cause, folder / str(number)) for number, (family, cause) in enumerate(CAUSES)]
+    pd.DataFrame(rows).convert_dtypes().to_csv(MEASURED / "failures.csv", index=False)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Trains each design as the real model, as its proxy and as a plain narrow model, into docs/proxies/trials.csv.
+"""Trains each design as the real model, as its proxy and as a plain narrow model, into docs/measured/proxies.csv.
 
 It trains only what that file lacks, so it carries on where it was stopped. Delete the file to start afresh.
 """
@@ -9,8 +9,8 @@ import time
 
 import pandas as pd
 import torch
-from designs import BASE, DESIGNS, KINDS, TRIALS, overrides
-from ladders import next_trial, read_trials
+from proxy_designs import BASE, DESIGNS, KINDS, TRIALS, overrides
+from proxy_grids import next_trial, read_trials
 
 import normzoo
 
@@ -22,7 +22,6 @@ def train(name: str, kind: str, lr: float, seed: int) -> None:
     row = {"design": name, "kind": kind, "lr": lr, "seed": seed, "status": summary["status"]}
     row |= {"beats_prior": bool(summary.get("beats_prior")), "loss": round(summary["objective"], 5)}
     row |= {"flops_per_image": summary["flops_per_image"], "seconds": round(time.process_time() - start, 1)}
-    TRIALS.parent.mkdir(exist_ok=True)
     pd.DataFrame([row]).to_csv(TRIALS, index=False, mode="a", header=not TRIALS.exists())
 
 

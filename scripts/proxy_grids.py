@@ -1,10 +1,10 @@
-"""One model's trials in docs/proxies/trials.csv: what they found, and which is next."""
+"""One model's trials in docs/measured/proxies.csv: what they found, and which is next."""
 
 import itertools
 from typing import NamedTuple
 
 import pandas as pd
-from designs import SEEDS, TRIALS
+from proxy_designs import SEEDS, TRIALS
 
 from normzoo.stability.outcome import is_unstable
 
@@ -24,7 +24,7 @@ def read_trials(design: str, kind: str) -> pd.DataFrame:
 
 
 def found(trials: pd.DataFrame) -> Found:
-    """Reads a ladder as a sweep's report would. Where all failed, both are the lowest learning rate."""
+    """Reads a grid as a sweep's report would. Where all failed, both are the lowest learning rate."""
     cells = trials.groupby("lr").agg({"loss": "mean", "failed": "any", "beats_prior": "all"})
     learned_below = cells.beats_prior.cummax().shift(fill_value=False)
     is_stable = [not is_unstable(*cell) for cell in zip(cells.failed, cells.beats_prior, learned_below, strict=True)]

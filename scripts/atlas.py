@@ -1,0 +1,2 @@
+BLOCKS = {}
+FIGURES = {}
