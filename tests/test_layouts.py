@@ -22,6 +22,7 @@ def folders(text):
     [
         ("trainset,testset/cat,dog", {}, (PETS, 10, 10, "testset")),
         ("train2017,val2017,test2017/cat,dog", {}, (PETS, 10, 10, "val2017")),
+        ("train2017,val2017,test2017/cat,dog", {"val_split": "test"}, (PETS, 10, 10, "test")),
         ("Training,Testing/cat,dog", {}, (PETS, 10, 10, "Testing")),
         ("train/train/cat,train/dog test/test/cat,test/dog", {}, (PETS, 10, 10, "test")),
         ("images,masks/cat,dog", {"train_split": "images"}, (PETS, 9, 1, "holdout")),

@@ -229,6 +229,13 @@ def test_a_norm_that_asks_is_told_its_site():
         normzoo.swap_norms(torch.nn.Sequential(torch.nn.LayerNorm(4)), "dyt-by-site")
 
 
+def test_a_norms_own_argument_called_site_stays_its_own():
+    normzoo.register_norm("own")(lambda dim, site=0.25: torch.nn.LayerNorm(dim, eps=site))
+    normzoo.register_norm("needed")(lambda dim, site: torch.nn.LayerNorm(dim, eps=site))
+    assert tiny("vit", norm="own").norm.eps == 0.25
+    assert [tiny("vit", norm=name, norm_args={"site": 0.5}).norm.eps for name in ("own", "needed")] == [0.5, 0.5]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_norms_site_is_where_it_stands(family):
     class Told(torch.nn.Module):

@@ -334,7 +334,7 @@ def treats_tokens_apart(norm: nn.Module) -> bool:
 def reserved_arguments(name: str) -> set[str]:
     """Returns those that `norm_args` cannot set, since normzoo or an option of their own does."""
     factory = NORMS[name]
-    return {"eps", "base_dim", "site", *["affine"] * NORMS.is_built_in(name), *["groups"] * (factory is GroupNorm)}
+    return {"eps", "base_dim", *["affine"] * NORMS.is_built_in(name), *["groups"] * (factory is GroupNorm)}
 
 
 def takes_argument(name: str, argument: str) -> bool:
@@ -383,7 +383,9 @@ def create_norm(
     arguments: dict[str, Any] = {key: value for key, value in known.items() if key in taken and value is not None}
     if affine and "affine" not in needed:
         arguments.pop("affine", None)  # its own default stands
-    if site is None and "site" in needed:
+    if "site" in taken and taken["site"].default not in (None, inspect.Parameter.empty):
+        arguments.pop("site", None)  # a hyperparameter of that name
+    if site is None and "site" in needed - set(norm_args or ()):
         raise ValueError(f"The norm {name!r} asks for its site, which only a model of the zoo can tell it.")
     if norm_args:
         arguments |= plugin_arguments.checked(

@@ -13,7 +13,7 @@ from .schema import Config
 
 Shape = TypeVar("Shape", bound=Callable[..., float])
 SCHEDULES: Registry[Callable[..., float]] = Registry("schedule")
-_WSD_DECAY = 0.2
+WSD_DECAY = 0.2
 _ROUNDING = 1e-6
 
 
@@ -50,7 +50,7 @@ def constant(progress: float) -> float:
 @register_schedule("wsd")
 def warmup_stable_decay(progress: float) -> float:
     """Warmup-stable-decay: constant, then linear over the last fifth."""
-    return min(1.0, (1 - progress) / _WSD_DECAY)
+    return min(1.0, (1 - progress) / WSD_DECAY)
 
 
 @register_schedule("inverse-sqrt")

@@ -31,6 +31,7 @@ from .values import (
 ARGUMENT_KEYS = (*(f"model.{option}" for option in ARGUMENT_OPTIONS), "optim.args")
 # These hold such a mapping for each of some names, as in `train.callbacks.qk-clip.tau`.
 GROUPS, CALLBACKS = TABLE_KEYS = ("optim.groups", "train.callbacks")
+LAST_FORK = 0.75  # of the run
 LENGTH_KEYS = ("train.epochs", "train.steps")
 WARMUP_KEYS = ("optim.warmup_steps", "optim.warmup_epochs", "optim.warmup_fraction")
 # Giving one key of a group replaces whichever was inherited.
@@ -254,7 +255,7 @@ class TrainConfig(Section):
     """Also write a checkpoint when this long has passed since the last."""
     keep_checkpoints: Count = 2
     """How many of the newest checkpoints stay."""
-    cooldowns: Annotated[list[Annotated[Positive, Field(le=0.75)]], LISTED, BeforeValidator(_none_if_off)] = []
+    cooldowns: Annotated[list[Annotated[Positive, Field(le=LAST_FORK)]], LISTED, BeforeValidator(_none_if_off)] = []
     """Shares of the run at which [a fork of it cools down](compare.md#trends) and is scored. The trials of a sweep or
     a comparison have `[0.25, 0.5]`, unless this is set."""
 

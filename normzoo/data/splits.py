@@ -72,10 +72,12 @@ def _describe(source: Source) -> str:
 
 
 def _find(source: Source, name: str | None) -> str | None:
-    """Returns the split of that name. In any case, and `val` stands for `valid` or `validation` too."""
+    """Returns the split of that name, in any case. `val` stands for `valid` too, or `val2017` beside `train2017`."""
     if name is None or name in source.splits:
         return name
     alike = [n for n in source.splits if name in PLAIN_NAMES and n.lower() in PLAIN_NAMES and role(n) == role(name)]
+    if not alike and name in PLAIN_NAMES and not any(n.lower() in ("train", WHOLE) for n in source.splits):
+        alike = [n for n in source.splits if role(n) == role(name)]
     found = [n for n in source.splits if n.lower() == name.lower()] or alike
     return found[0] if len(found) == 1 else None
 

@@ -12,6 +12,7 @@ from statistics import fmean
 import yaml
 
 from ..config.layers import ARM, COMMAND_LINE, as_overrides, parse_overrides
+from ..config.schedule import WSD_DECAY
 from ..errors import UserError
 from ..evaluation.scores import needs_test_scores
 from ..files import write_text
@@ -218,6 +219,6 @@ def _length(trials: list[Trial], count: int) -> str:
     if epochs := [trial.plan.config.train.epochs or 0 for trial in trials if not trial.steps]:
         return f"of up to {max(epochs):g} epochs, whose FLOPs depend on the size of the data"
     flops = [3 * trial.plan.flops_per_image * trial.plan.config.train.batch_size * trial.steps for trial in trials]
-    forks = 1 + sum(trials[0].plan.config.train.cooldowns) / 5
+    forks = 1 + sum(trials[0].plan.config.train.cooldowns) * WSD_DECAY
     total = f", {fmean(flops) * forks * count:.2g} FLOPs in all" if all(flops) else ""
     return f"of up to {max(trial.steps for trial in trials):,} updates{total}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.schedule import Schedule
-from ..config.schema import LENGTH_KEYS, Config
+from ..config.schema import LAST_FORK, LENGTH_KEYS, Config
 from ..runs.checkpoints import list_checkpoints
 from ..runs.folder import RunFolder
 from ..runs.records import cooldown_key
@@ -22,7 +22,7 @@ def cooldowns_after(earlier: Sequence[dict[str, Any]], peers: Sequence[dict[str,
     if not ratios:
         return config
     ratio = max(ratios)
-    known = [ratio * share for share in (*ratios[ratio].get("train.cooldowns", ()), 1) if ratio * share <= 0.75]
+    known = [ratio * share for share in (*ratios[ratio].get("train.cooldowns", ()), 1) if ratio * share <= LAST_FORK]
     shares = (
         min(known, key=lambda each: abs(math.log(each / share)), default=share) if share < ratio else share
         for share in config.train.cooldowns

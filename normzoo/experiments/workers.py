@@ -54,7 +54,7 @@ class Worker:
     def __init__(self, gpu: str | None, plugins: bytes, code: str | None) -> None:
         # Never a fork of this process: CUDA and OpenMP do not survive one. A fork server imports once for all.
         context: Any = multiprocessing.get_context("forkserver" if gpu is None and sys.platform == "linux" else "spawn")
-        multiprocessing.set_forkserver_preload([f"{__package__}.study", "wandb"])
+        multiprocessing.set_forkserver_preload([f"{__package__}.study", "wandb", "sklearn.datasets"])
         self.gpu, self.code = gpu, code
         self.job: Any = None
         self.connection, theirs = context.Pipe()
