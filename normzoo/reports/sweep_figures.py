@@ -58,7 +58,7 @@ def scale_figure(settings: Sequence[Setting]) -> Figure | None:
             found = {float(n): each for s, n in arm.lengths.items() if (each := setting.difference(arm, share=s))}
             if len(found) > 1 and arm in setting.designs:  # the control's would dwarf the others
                 panels.setdefault(setting.title, {})[arm.name] = found
-    return _interval_figure(panels, "steps", "loss − the baseline's", has_zero=True)
+    return interval_figure(panels, "steps", "loss − the baseline's", has_zero=True)
 
 
 def across_figure(settings: Sequence[Setting]) -> Figure | None:
@@ -72,10 +72,10 @@ def across_figure(settings: Sequence[Setting]) -> Figure | None:
             if arm in setting.designs and (loss := arm.mean()):
                 panels.setdefault(rest.title, {}).setdefault(arm.name, {})[float(own[keys[-1]])] = loss
     shown = {title: arms for title, arms in list(panels.items())[:_MAX_PANELS] if max(map(len, arms.values())) > 1}
-    return _interval_figure(shown, keys[-1], "final validation loss") if shown else None
+    return interval_figure(shown, keys[-1], "final validation loss") if shown else None
 
 
-def _interval_figure(panels: dict[str, Intervals], x: str, y: str, has_zero: bool = False) -> Figure | None:
+def interval_figure(panels: dict[str, Intervals], x: str, y: str, has_zero: bool = False) -> Figure | None:
     if not panels:
         return None
     style_of = dict(zip(dict.fromkeys(name for own in panels.values() for name in own), styles(), strict=False))

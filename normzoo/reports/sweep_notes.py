@@ -24,13 +24,21 @@ def method(settings: list[Setting]) -> str:
     )
 
 
-def _listed(names: list[str]) -> str:
+def _listed(by_setting: dict[Setting, list[str]], all_arms: int) -> str:
+    if sum(map(len, by_setting.values())) == all_arms > 1:
+        return "each arm"
+    names = [
+        name + f" ({setting.title})" * bool(setting.title)
+        for setting, own in by_setting.items()
+        for name in (["each arm"] if len(own) == len(setting.arms) > 1 else own)
+    ]
     more = len(names) - _NAMED_IN_A_NOTE
     return "; ".join(names[:_NAMED_IN_A_NOTE]) + (f"; and {more} more" if more > 0 else "")
 
 
 def notes(analysis: Analysis) -> list[str]:
-    about_arms, is_tested = dict[str, list[str]](), any(result.test for result in analysis.results)
+    about_arms: dict[str, dict[Setting, list[str]]] = {}
+    is_tested = any(result.test for result in analysis.results)
     for setting, arm in analysis.pairs:
         results, summary, baseline = arm.results, arm.typical.summary, setting.baseline
         is_comparable = baseline is None or arm.is_comparable_with(baseline)
@@ -67,15 +75,15 @@ def notes(analysis: Analysis) -> list[str]:
             f"Note that {summary.bottleneck}": summary.bottleneck,
         }
         for text in filter(holding.get, holding):
-            about_arms.setdefault(text, []).append(arm.name + f" ({setting.title})" * bool(setting.title))
-    results, count = analysis.results, len(analysis.arms)
+            about_arms.setdefault(text, {}).setdefault(setting, []).append(arm.name)
+    results = analysis.results
     missing = [result.status for result in results if result.loss is None]
     counts = ", ".join(f"{missing.count(status)} {status}" for status in dict.fromkeys(missing))
     found = [f"{len(missing)} of {len(results)} trials have no result ({counts}), and are in no mean."] * bool(missing)
-    found += [f"{text}: {'each arm' if len(of) == count > 1 else _listed(of)}." for text, of in about_arms.items()]
+    found += [f"{text}: {_listed(of, len(analysis.arms))}." for text, of in about_arms.items()]
     if not all(are_same_images(r.data for arm in s.arms for r in arm.results if r.data) for s in analysis.settings):
         found.append("The trials did not all train and validate on the same images.")
-    found += [f"The zoo refused {len(analysis.refused)} trials, which are left out."] * bool(analysis.refused)
+    found += [f"The zoo refused {len(analysis.refused)} trial(s), which are left out."] * bool(analysis.refused)
     for result in analysis.refused_first:
         found.append(f"The first trial, {label(result.record.parameters)}, is refused, so the baseline is the next.")
     if analysis.set_aside:

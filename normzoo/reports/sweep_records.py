@@ -26,7 +26,8 @@ def _judged(setting: Setting, verdict: Verdict | None, difference: Estimate | No
 
 def _named(setting: Setting, arm: ArmAnalysis) -> Row:
     place = {"study": setting.study} if setting.study else {}
-    return {"arm": arm.id} | arm.settings | place | {key: as_number(text) for key, text in setting.values.items()}
+    place |= {key: as_number(text) for key, text in setting.values.items()}
+    return {"arm": arm.id} | arm.settings | place | {"name": arm.name}
 
 
 def _identified(setting: Setting, arm: ArmAnalysis, result: Result) -> Row:
@@ -36,7 +37,7 @@ def _identified(setting: Setting, arm: ArmAnalysis, result: Result) -> Row:
 
 def _alike(rows: list[Row]) -> list[Row]:
     """Gives all the same columns, with those that name an arm first."""
-    leading = (key for row in rows for key in itertools.takewhile(lambda key: key not in ("name", "warmup_steps"), row))
+    leading = (key for row in rows for key in itertools.takewhile(lambda key: key != "name", row))
     columns = dict.fromkeys([*leading, *(key for row in rows for key in row)])
     return [columns | row for row in rows]
 
@@ -57,7 +58,7 @@ def block_records(analysis: Analysis) -> list[Row]:
 
 def _arm(setting: Setting, arm: ArmAnalysis) -> Row:
     verdict, usable = setting.verdict(arm), arm.curve.usable
-    row = _named(setting, arm) | {"name": arm.name, "control": arm is setting.control, "steps": arm.lengths[1] or None}
+    row = _named(setting, arm) | {"control": arm is setting.control, "steps": arm.lengths[1] or None}
     row |= _columns("best_loss", arm.mean()) | _judged(setting, verdict, setting.difference(arm))
     row |= {
         "trend": setting.trend(arm),
@@ -93,7 +94,7 @@ def records(analysis: Analysis) -> dict[str, list[Row]]:
     """Returns the tables, by the name of their CSV file."""
     scale = [
         _named(setting, arm)
-        | {"name": arm.name, "steps": steps}
+        | {"steps": steps}
         | _columns("loss", arm.mean(share=share))
         | _columns("top1", arm.mean("val/top1", share))
         | _judged(setting, setting.verdict(arm, share), setting.difference(arm, share=share))

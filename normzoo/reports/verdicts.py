@@ -35,7 +35,8 @@ class Verdict:
     more_seeds: int | None = None  # that would about decide it, if it is undecided and up to MAX_SEEDS would
 
     def __str__(self) -> str:
-        return f"{self.word}; about {self.more_seeds} more seeds" if self.more_seeds else self.word
+        more = self.more_seeds
+        return f"{self.word}; about {more} more seed{'s' * (more > 1)}" if more else self.word
 
 
 def _variance(values: Sequence[float]) -> float:
