@@ -136,17 +136,6 @@ def warmup() -> Figure:
     return figure
 
 
-def depth() -> Figure:
-    arms, style_of, figure, (by_depth, by_lr) = _panels("depth", 2)
-    drawing.draw_intervals(by_depth, _intervals(arms, "model.depth", "best_loss"), style_of)
-    drawing.label_axes(by_depth, "blocks", "validation loss", may_be_log=False)
-    lines = _draw_tuning(by_lr, "depth", "model.depth", deepest := arms["model.depth"].max(), style_of)
-    by_depth.set_title("Each at its best learning rate", fontsize=10)
-    by_lr.set_title(f"{deepest} blocks", fontsize=10)
-    drawing.add_legend(figure, list(lines), list(lines.values()))
-    return figure
-
-
 def width() -> Figure:
     arms, style_of, figure, (losses, differences) = _panels("width", 2)
     arms = arms.assign(width=WIDTH / arms.proxy)
@@ -168,4 +157,4 @@ def scale() -> Figure:
 
 
 BLOCKS: dict[str, Callable[[], str]] = {each.__name__: each for each in (readme, designs, longer)}
-FIGURES: dict[str, Callable[[], Figure]] = {each.__name__: each for each in (scale,)}
+FIGURES: dict[str, Callable[[], Figure]] = {each.__name__: each for each in (scale, warmup, width)}

@@ -51,7 +51,7 @@ def test_undecided_says_how_many_more_seeds_would_decide():
     count = 5 + Contrast(arm(0.001), BASELINE).judge(0.01).more_seeds
     assert half_width(count) < 0.009 < half_width(count - 1)
     assert str(Contrast(arm(0.012), BASELINE).judge(0.01)) == "undecided"  # below one seed's noise
-    assert str(Contrast({0: 2.0, 1: 2.1}, BASELINE).judge()) == "undecided; about 1 more seeds"
+    assert str(Contrast({0: 2.0, 1: 2.1}, BASELINE).judge()) == "undecided; about 1 more seed"
 
 
 def test_a_failed_seed_is_in_no_mean_and_counts_against_its_arm():

@@ -80,7 +80,7 @@ def interval_figure(panels: dict[str, Intervals], x: str, y: str, has_zero: bool
         return None
     style_of = dict(zip(dict.fromkeys(name for own in panels.values() for name in own), styles(), strict=False))
     figure, all_axes = create_panels(len(panels), height=3.0, width=5.5 if len(panels) == 1 else 4.2)
-    lines = {}
+    lines: dict[str, Any] = {}
     for (title, arms), axes in zip(panels.items(), all_axes, strict=True):
         if has_zero:
             axes.axhline(0, color="0.4", linewidth=0.8)
