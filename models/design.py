@@ -15,16 +15,8 @@ from .layers.attention_step import ATTENTIONS
 from .layers.connections import ARGUMENTS, RESIDUALS, scheme_defaults
 from .layers.gates import GATES
 from .layers.inits import INITS
-from .layers.norms import (
-    DEFAULT_GROUPS,
-    NORMS,
-    NormSite,
-    create_norm,
-    has_optional_affine,
-    reserved_arguments,
-    takes_argument,
-    takes_eps,
-)
+from .layers.norm_factory import create_norm, has_optional_affine, reserved_arguments, takes_argument, takes_eps
+from .layers.norms import DEFAULT_GROUPS, NORMS, NormSite
 from .layers.placements import NORM_SLOTS, Site, Slots, slots_at
 from .refusals import check_design
 

@@ -11,7 +11,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from ..internals import AnyBatchNorm, AnyInstanceNorm, all_children
 from .layers.gates import gate_kind
 from .layers.mlp import GlobalResponseNorm
-from .layers.norms import kind_of
+from .layers.norm_factory import kind_of
 from .layers.parts import part_kind
 
 _CHANNELS_FIRST_TYPES = (AnyBatchNorm, AnyInstanceNorm, nn.GroupNorm, FrozenBatchNorm2d)

@@ -17,7 +17,8 @@ from .base_size import Growth
 from .design import Design
 from .layers.gates import gate_kind
 from .layers.inits import INITS, VALUE_PATH, WeightInfo, WeightRole
-from .layers.norms import Norm, kind_of
+from .layers.norm_factory import kind_of
+from .layers.norms import Norm
 from .layers.parts import part_kind
 from .layers.residual import Block, Branch
 from .layers.spectral import spectral_layers

@@ -8,7 +8,8 @@ from ..errors import RefusedCombinationError
 from .layers.connections import ARGUMENTS, RESIDUALS, maps_streams
 from .layers.gates import starts_closed
 from .layers.inits import INITS, depends_on_depth, zeroes
-from .layers.norms import Norm, NormSite, is_per_token, takes_argument, takes_eps
+from .layers.norm_factory import is_per_token, takes_argument, takes_eps
+from .layers.norms import Norm, NormSite
 from .layers.placements import Site, Slots, slots_at
 
 if TYPE_CHECKING:

@@ -20,7 +20,8 @@ from .base import ZooModel
 from .carrying import find_sources
 from .design import NORM_OPTIONS, Design
 from .discovery import FoundNorm, find_norms
-from .layers.norms import DEFAULT_GROUPS, NORMS, NormSite, create_norm, kind_of, takes_argument, takes_eps
+from .layers.norm_factory import create_norm, kind_of, takes_argument, takes_eps
+from .layers.norms import DEFAULT_GROUPS, NORMS, NormSite
 from .options import parse_option
 from .refusals import check_design
 from .stamp import summarize

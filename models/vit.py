@@ -17,7 +17,7 @@ from .layers.attention import SelfAttention
 from .layers.attention_step import ATTENTIONS
 from .layers.gates import Scale, gate_kind
 from .layers.mlp import Mlp
-from .layers.norms import kind_of, treats_tokens_apart
+from .layers.norm_factory import kind_of, treats_tokens_apart
 from .layers.residual import Block, BlockPlan
 from .stamp import STAMP_KEY, decode
 from .transformer import Conditioning, Indices, Size, TransformerClassifier, with_prefix

@@ -18,8 +18,9 @@ from .models.layers.connections import Connection, ConnectionSite, register_resi
 from .models.layers.gates import GATES as _GATES
 from .models.layers.gates import register_gate
 from .models.layers.inits import WeightInfo, register_init
+from .models.layers.norm_factory import create_norm
 from .models.layers.norms import NORMS as _NORMS
-from .models.layers.norms import NormSite, create_norm, register_norm
+from .models.layers.norms import NormSite, register_norm
 from .models.layers.placements import PLACEMENTS as _PLACEMENTS
 from .models.layers.placements import Site, Slots, register_placement
 from .models.mup import param_groups

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..data.dataset import Data
 from ..data.images import DecodedImages, Split
 from ..errors import UserError
-from ..models.layers.norms import kind_of
+from ..models.layers.norm_factory import kind_of
 from ..models.layers.residual import Block, Branch
 from ..stability.activations import stream_of, undisturbed
 from ..stability.probes import magnitude

@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from ..internals import full_tensor
 from ..models.discovery import FoundNorm, find_gates, find_norms, find_part_parameters
-from ..models.layers.norms import NORMS, Norm, kind_of
+from ..models.layers.norm_factory import kind_of
+from ..models.layers.norms import NORMS, Norm
 from ..models.structure import Structure
 from .probes import OTHER, Readings, magnitude, ratio
 
