@@ -2,7 +2,7 @@
 
 import contextlib
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -71,14 +71,24 @@ def _describe(source: Source) -> str:
     return f"{source.root}, whose splits are {some(repr(name) for name in source.splits)}"
 
 
+def _splits_for(word: str | None, names: Iterable[str], is_plain: bool) -> list[str]:
+    """Returns those that may serve in this role, the best first.
+
+    Beside a plain `train`, `test_ood` is not the test set. Beside `train2017`, `test2017` is.
+    """
+    alike = [name for name in names if role(name) == word]
+    plain = [name for each in PLAIN_NAMES for name in alike if name.lower() == each]
+    return plain or (alike if len(alike) == 1 and not is_plain else [])
+
+
 def _find(source: Source, name: str | None) -> str | None:
-    """Returns the split of that name, in any case. `val` stands for `valid` too, or `val2017` beside `train2017`."""
+    """Returns the split of that name, in any case. A plain name stands for its role, as `val` does for `valid`."""
     if name is None or name in source.splits:
         return name
-    alike = [n for n in source.splits if name in PLAIN_NAMES and n.lower() in PLAIN_NAMES and role(n) == role(name)]
-    if not alike and name in PLAIN_NAMES and not any(n.lower() in ("train", WHOLE) for n in source.splits):
-        alike = [n for n in source.splits if role(n) == role(name)]
-    found = [n for n in source.splits if n.lower() == name.lower()] or alike
+    found = [each for each in source.splits if each.lower() == name.lower()]
+    if not found and name in PLAIN_NAMES:
+        is_plain = any(each.lower() in ("train", WHOLE) for each in source.splits)
+        found = _splits_for(role(name), source.splits, is_plain)
     return found[0] if len(found) == 1 else None
 
 
@@ -95,13 +105,8 @@ def _default_validation(
 ) -> tuple[str, Labelled | None]:
     """Returns the first labelled split that is named like a validation set, or else like a test set."""
     others = [name for name in source.splits if name != train_name]
-    # Beside `train`, `test_ood` is not the test set. Beside `train2017`, `test2017` is.
     is_plain = train_name.lower() == "train" or (source.is_typed and train_name == WHOLE)
-    candidates = {}
-    for word in ("val", "test"):
-        plain = [name for each in PLAIN_NAMES for name in others if name.lower() == each and role(name) == word]
-        alike = [name for name in others if role(name) == word and not is_plain]
-        candidates[word] = plain[:1] or (alike if len(alike) == 1 else [])
+    candidates = {word: _splits_for(word, others, is_plain)[:1] for word in ("val", "test")}
     unknown = [name for name in others if name not in candidates["val"] + candidates["test"]]
     if source.is_typed:  # a slip would drop rows from any split
         unknown = [] if config.train_split and (config.holdout or candidates["val"]) else unknown
