@@ -48,7 +48,7 @@ class Registry(Generic[T]):
 
     def __init__(self, what: str) -> None:
         self.what = what
-        self.hint = f" Your own {what} exists once the module that registers it has been imported."
+        self.hint = f" Your own {what} exists once its module has been imported, as by --imports=mine.py."
         self.entries: dict[str, T] = {}
         self._sealed: dict[str, T] = {}
         self._yielding: Collection[str] = ()

@@ -14,7 +14,7 @@ from normzoo.models.description import text_table
 from normzoo.reports import drawing
 from normzoo.reports.curves import USABLE
 from normzoo.reports.sweep_figures import interval_figure
-from normzoo.reports.sweep_tables import Table, format_interval, format_percent, format_speedup
+from normzoo.reports.sweep_tables import Table, format_interval, format_percent, format_range, format_speedup
 from normzoo.reports.verdicts import Estimate
 
 FAMILIES = {"ablation_vit.yaml": "ViT", "ablation_dit.yaml": "DiT"}
@@ -52,8 +52,7 @@ def _intervals(table: pd.DataFrame, x: str, y: str) -> drawing.Intervals:
 
 
 def _usable(row: dict[str, Any], trials: pd.DataFrame) -> str:
-    tried, low, high = trials.lr[trials.name == row["name"]], row["usable_lr_min"], row["usable_lr_max"]
-    return f"{'≤ ' * int(low == tried.min())}{low:.3g} to {'≥ ' * int(high == tried.max())}{high:.3g}"
+    return format_range(row["usable_lr_min"], row["usable_lr_max"], trials.lr[trials.name == row["name"]].tolist())
 
 
 def readme() -> str:
@@ -115,7 +114,7 @@ def _draw_tuning(axes: Axes, study: str, key: str, value: int, style_of: dict[st
 
 def _panels(study: str, count: int) -> tuple[pd.DataFrame, dict[str, Any], Figure, list[Axes]]:
     arms = read(f"{study}-arms").query("not control")
-    return arms, dict(zip(arms.name.unique(), drawing.styles(), strict=False)), *drawing.create_panels(count, 3, 3.8)
+    return arms, drawing.styles_for(arms.name), *drawing.create_panels(count, 3, 3.8)
 
 
 def warmup() -> Figure:
@@ -136,6 +135,17 @@ def warmup() -> Figure:
     return figure
 
 
+def depth() -> Figure:
+    arms, style_of, figure, (by_depth, by_lr) = _panels("depth", 2)
+    drawing.draw_intervals(by_depth, _intervals(arms, "model.depth", "best_loss"), style_of)
+    drawing.label_axes(by_depth, "blocks", "validation loss", may_be_log=False)
+    lines = _draw_tuning(by_lr, "depth", "model.depth", deepest := arms["model.depth"].max(), style_of)
+    by_depth.set_title("Each at its best learning rate", fontsize=10)
+    by_lr.set_title(f"{deepest} blocks", fontsize=10)
+    drawing.add_legend(figure, list(lines), list(lines.values()))
+    return figure
+
+
 def width() -> Figure:
     arms, style_of, figure, (losses, differences) = _panels("width", 2)
     arms = arms.assign(width=WIDTH / arms.proxy)
@@ -151,7 +161,9 @@ def width() -> Figure:
 def scale() -> Figure:
     """The README's, which is its command's report-scale.pdf."""
     lines = _intervals(read("readme-scale").query("name != 'one block'"), "steps", "difference")
-    figure = interval_figure({"": lines}, "steps", "loss − the baseline's", has_zero=True)
+    figure = interval_figure(
+        {"": lines}, drawing.styles_for(read("readme-arms").name), "steps", "loss − the baseline's", has_zero=True
+    )
     assert figure is not None
     return figure
 

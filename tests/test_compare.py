@@ -11,10 +11,13 @@ from types import SimpleNamespace
 import pytest
 import yaml
 from helpers import QUICK, write_class_folders
+from matplotlib.colors import to_hex
 
 import normzoo
 from normzoo.experiments import runner
 from normzoo.experiments.workers import Ending
+from normzoo.reports.analysis import read_analysis
+from normzoo.reports.sweep_figures import all_figures
 from normzoo.reports.sweep_report import SweepReport
 
 BEST = {"layernorm": 1e-3, "dyt": 16e-3}
@@ -259,6 +262,27 @@ def test_test_scores_of_some_seeds_only_are_withheld(cli, trained):
     assert "add --test: dyt." in output and "the split called val" in output
     assert list(normzoo.load_sweep("out").arms.test_top1.notna()) == [True, False]
     assert "Test" not in Path("out/report.tex").read_text()
+
+
+@pytest.mark.parametrize("is_weak", [False, True])
+def test_the_papers_table_says_what_was_trained_and_if_one_block_keeps_up(is_weak, cli, workers):
+    workers.end = lambda trial: end(trial, lambda c, loss: loss - is_weak * 0.6 * (c.flat()["model.depth"] == 1))
+    cli(*ACROSS, NORMS)
+    printed = re.sub(r"(?m)^%.*", "", Path("out/report.tex").read_text())
+    assert "trains on digits for 40 steps of 64 images" in printed and r"\label{tab:out}" in printed
+    assert ("says little about the blocks" in printed) == is_weak
+    assert re.search(r"\| dyt \| dyt \| 40 \| 1\.133 ± \S+ \| \+0\.103 ± ", Path("out/report.md").read_text())
+
+
+def test_an_arm_has_one_colour_in_every_figure(cli, trained):
+    cli(*ACROSS[:-1], NORMS, "--across=model.depth=2,3")
+    colours = {}
+    for figure in all_figures(read_analysis([Path("out")]).settings).values():
+        for legend in figure.legends:
+            for text, line in zip(legend.get_texts(), legend.legend_handles, strict=True):
+                colours.setdefault(text.get_text(), []).append(to_hex(line.get_color()))
+    assert len(colours[" dyt"]) == 4 and [len(set(own)) for own in colours.values()] == [1, 1, 1]
+    assert len({own[0] for own in colours.values()}) == 3
 
 
 def test_arms_of_one_model_need_no_control(cli, trained):

@@ -16,7 +16,7 @@ from scipy import stats
 
 import normzoo
 from normzoo.reports.analysis import Analysis
-from normzoo.reports.sweep_figures import across_figure, depth_figure
+from normzoo.reports.sweep_figures import all_figures
 from normzoo.runs.comparison import Comparison
 from normzoo.runs.folder import RunFolder
 from normzoo.runs.results import read_results
@@ -132,7 +132,7 @@ def test_the_last_probes_are_reported_by_block(cli):
     cli("report", "sweep")
     rows = [(row["seed"], row["step"], row["block"], row["stream_rms"], row["gate"]) for row in read("blocks")]
     assert len(rows) == 6 and rows[2:4] == [(1, 2, 0, 7.0, None), (1, 2, 1, 9.0, 0.25)]
-    stream, _gate = depth_figure(Analysis(read_results([Path("sweep")])).settings[0]).axes
+    stream, _gate = all_figures(Analysis(read_results([Path("sweep")])).settings)["by_depth"].axes
     assert list(stream.lines[0].get_ydata()) == [2.0, 9.0]
 
 
@@ -165,6 +165,12 @@ def test_the_usable_range_keeps_four_fifths_of_the_best_gain():
     write_trials({"a": {(0, lr): [loss] for lr, loss in losses.items()}})
     (arm,) = normzoo.load_sweep("sweep").arms.to_dict("records")
     assert (arm["usable_lr_min"], arm["usable_lr_max"], arm["largest_stable_lr"]) == (0.002, 0.008, 0.032)
+
+
+def test_a_usable_range_of_one_learning_rate_is_one_number(cli):
+    write_trials({"a": {(0, 0.001): [2.2], (0, 0.002): [1.0], (0, 0.004): [2.2]}})
+    cli("report", "sweep")
+    assert "| 90.0% | 0.002 | 0.002 |" in Path("sweep/report.md").read_text()
 
 
 def test_lr_sensitivity_does_not_depend_on_where_the_grid_is_dense():
@@ -273,7 +279,7 @@ def test_the_depth_figure_compares_arms_at_one_learning_rate_and_names_it():
     write_trials({"a": {(0, 0.1): [1.0], (0, 0.2): [1.5]}, "b": {(0, 0.1): [1.2], (0, 0.2): [1.1]}})
     for position in range(4):
         RunFolder(Path(f"sweep/{position}-0")).write_metrics([{"step": 1, "blocks/stream_rms/00": position}])
-    figure = depth_figure(Analysis(read_results([Path("sweep")])).settings[0])
+    figure = all_figures(Analysis(read_results([Path("sweep")])).settings)["by_depth"]
     assert [list(line.get_ydata()) for line in figure.axes[0].lines] == [[0], [2]]
     assert all("lr 0.1" in text.get_text() for text in figure.legends[0].get_texts())
 
@@ -312,11 +318,11 @@ def test_losses_are_drawn_against_a_setting_that_is_a_number():
         }
         write_trials(arms, out=f"sweep/{place}", fixed={"data.name": data, "model.depth": depth})
     settings = Analysis(read_results([Path("sweep")]), as_one=True).settings
-    panels = across_figure(settings).axes
+    panels = all_figures(settings)["across"].axes
     assert [(axes.get_title()[-7:], axes.get_xlabel()) for axes in panels] == [
         ("cifar10", "model.depth"),
         ("ifar100", "model.depth"),
     ]
     drawn = [[list(bars[0].get_ydata()) for bars in axes.containers] for axes in panels]
     assert np.allclose(drawn, [[[1.1, 1.0], [1.6, 1.5]], [[1.3, 1.2], [1.8, 1.7]]])
-    assert list(panels[0].get_xticks()) == [3, 12] and across_figure(settings[:1]) is None
+    assert list(panels[0].get_xticks()) == [3, 12] and "across" not in all_figures(settings[:1])

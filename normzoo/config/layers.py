@@ -57,7 +57,7 @@ def parse_overrides(arguments: Sequence[str], origin: str = COMMAND_LINE) -> Lay
         key, equals, text = argument.removeprefix("--").partition("=")
         if not equals:
             if not argument.startswith("--"):
-                raise UserError(f"Cannot read the argument {argument!r}; an override is written --key=value.")
+                raise UserError(f"Cannot read the argument {argument!r}. Write --key=value, and A,B with no space.")
             if not remaining or remaining[0].startswith("--"):
                 _check_key(key.replace("-", "_"), origin)
                 raise UserError(f"{argument} needs a value, as in {argument}=true.")

@@ -20,6 +20,7 @@ from ..data.settling import expected_train_images
 from ..data.trained_on import check_unseen
 from ..errors import UserError
 from ..evaluation.scores import write_test_scores
+from ..reports.sweep_notes import set_aside
 from ..runs.comparison import Cell
 from ..runs.fingerprints import fingerprints
 from ..runs.folder import RunFolder, differences
@@ -266,7 +267,8 @@ class Study:
             labels = [label(record.parameters) for _, record in self.refused if record.refused == reason]
             say("\n  ".join([f"Left out, because {reason}", *labels]))
         if self._other_lengths:
-            say(f"{len(self._other_lengths)} trials of another length leave the report. Longer ones carry them on.")
+            say(set_aside(len(self._other_lengths)))
+            say("A longer trial carries on from a shorter one under optim.schedule=wsd, if their warmups are equal.")
 
     def workers(self) -> int:
         return self._workers or trials_at_a_time([trial.plan for trial in self.trials])

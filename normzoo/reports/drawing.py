@@ -3,7 +3,7 @@
 import io
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import matplotlib
@@ -16,6 +16,7 @@ from matplotlib.ticker import LogFormatterSciNotation, LogLocator
 from .verdicts import Estimate
 
 Intervals = dict[str, dict[float, Estimate]]  # by arm, and by place on the x axis
+Styles = dict[str, dict[str, Any]]  # by arm
 
 # Okabe and Ito's palette, without its yellow. Line styles tell the runs apart as well.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -47,6 +48,10 @@ class _NotebookFigure(Figure):
 def styles() -> Iterator[dict[str, Any]]:
     pairs = zip(itertools.cycle(COLOURS), itertools.cycle(_LINE_STYLES))
     return ({"color": colour, "linestyle": style, "linewidth": 1.4} for colour, style in pairs)
+
+
+def styles_for(names: Iterable[str]) -> Styles:
+    return dict(zip(dict.fromkeys(names), styles(), strict=False))
 
 
 def create_panels(count: int, height: float = 2.7, width: float = 4.2) -> tuple[Figure, list[Axes]]:
@@ -91,7 +96,7 @@ def set_log_x(axes: Axes) -> None:
     axes.xaxis.set_minor_formatter(LogFormatterSciNotation(minor_thresholds=(1, math.inf)))
 
 
-def draw_intervals(axes: Axes, arms: Intervals, style_of: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+def draw_intervals(axes: Axes, arms: Intervals, style_of: Styles) -> dict[str, Any]:
     """Draws a line with error bars for each arm, on a logarithmic axis if it can be, and returns the lines."""
     ticks, lines = sorted({x for found in arms.values() for x in found}), {}
     for place, (name, found) in enumerate(arms.items()):

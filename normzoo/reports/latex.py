@@ -1,12 +1,13 @@
 """The table that a paper prints, in booktabs' style: a row for each arm, and a group of columns for each setting."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from pylatexenc.latexencode import unicode_to_latex
 
 from .setting import Setting
-from .sweep_notes import method
+from .sweep_notes import WEAK_RECIPE, method
 from .sweep_tables import Table, cost_cells, format_interval, format_percent, format_speedup, stability_cells
 
 _MAX_COLUMNS = 12  # side by side
@@ -30,6 +31,8 @@ def _quality(setting: Setting, caveats: list[str]) -> list[dict[str, str]]:
     is_classifier = any(arm.mean(f"{split}/top1") for arm in setting.arms)
     for arm in setting.arms:
         verdict, caveat = setting.verdict(arm), setting.caveat(arm)
+        if arm is setting.control and setting.control_keeps_up:
+            caveat = "; ".join(filter(None, [WEAK_RECIPE, caveat]))
         caveats += [caveat] if caveat and caveat not in caveats else []
         mark = _MARKS.get(verdict.word if verdict else "", "%s")
         difference = mark % _number(format_interval(setting.difference(arm), like=arm.mean()))
@@ -69,7 +72,7 @@ def _tabular(groups: Sequence[tuple[Setting, Table]]) -> list[str]:
     ]
 
 
-def _table(settings: list[Setting], title: str) -> list[str]:
+def _table(settings: list[Setting], title: str, label: str) -> list[str]:
     caveats: list[str] = []
     titles = [", ".join(_short(key, value) for key, value in setting.values.items()) for setting in settings]
     kinds, bands = [[_quality(setting, caveats) for setting in settings]], []
@@ -82,11 +85,14 @@ def _table(settings: list[Setting], title: str) -> list[str]:
     seeds = sorted({len(arm.scored) for setting in settings for arm in setting.arms})
     counted = " to ".join(map(str, dict.fromkeys([seeds[0], seeds[-1]])))
     baselines = "; ".join(dict.fromkeys(setting.baseline.name for setting in settings if setting.baseline))
-    legend = f"There are {counted} seeds, and top-1 is in per cent. Bold is better or worse than {baselines}"
+    legend = (
+        f"There are {counted} seeds; top-1 is in per cent. Bold marks a verdict of better or worse than {baselines}"
+    )
     return [
         r"\begin{table*}[t]",
         r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
-        rf"\caption{{{_text(f'{title}{method(settings)} {legend}')}, and $\approx$ is equivalent.}}\smallskip",
+        rf"\caption{{{_text(f'{title}{method(settings)} {legend}')}, and $\approx$ one of equivalent.}}",
+        rf"\label{{tab:{label}}}\smallskip",
         *(line for band in bands for line in _tabular(band)),
         *(rf"$^{{{number}}}${_text(caveat)}." for number, caveat in enumerate(caveats, 1)),
         r"\end{table*}",
@@ -98,9 +104,11 @@ def _short(key: str, value: str) -> str:
     return name if word in ("config", "name") else f"{word} {value}"
 
 
-def latex_tables(settings: Sequence[Setting], notes: Sequence[str]) -> str:
-    """Returns a table for each study. The notes are comments: they are for the author."""
+def latex_tables(settings: Sequence[Setting], notes: Sequence[str], name: str) -> str:
+    """Returns a table for each study, labelled by the report's name. The notes are comments, for the author."""
+    words = re.findall(r"[A-Za-z0-9]+", name)
     lines = [r"% Needs \usepackage{booktabs,graphicx}.", *(f"% {_text(note)[1:-1]}" for note in notes)]
-    for study in dict.fromkeys(setting.study for setting in settings):
-        lines += _table([setting for setting in settings if setting.study == study], f"{study}. " * bool(study))
+    for number, study in enumerate(dict.fromkeys(setting.study for setting in settings), 1):
+        own = [setting for setting in settings if setting.study == study]
+        lines += _table(own, f"{study}. " * bool(study), "-".join(words + [str(number)] * (number > 1)))
     return "\n".join(lines) + "\n"

@@ -91,6 +91,11 @@ class Setting:
         winner = {"better": arm, "worse": self.baseline}.get(verdict.word) if verdict else None
         return Verdict("undecided", verdict.difference) if verdict and winner and not winner.has_learned else verdict
 
+    @property
+    def control_keeps_up(self) -> bool:
+        verdict = self.verdict(self.control) if self.control else None
+        return verdict is not None and verdict.word != "worse"
+
     def at_cell(self, arm: ArmAnalysis, point: Point) -> Verdict | None:
         """Returns the verdict at one learning rate and warmup, with each cell of each arm counted as a comparison."""
         theirs = self.baseline and self.is_compared(arm) and self.baseline.point(point.warmup_steps, point.lr)

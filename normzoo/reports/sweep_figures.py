@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import matplotlib
@@ -19,7 +20,17 @@ from ..runs.records import by_block, probes_in
 from ..stability.probes import PROBES, probe_title
 from .arms import ArmAnalysis
 from .curves import Curve, Point
-from .drawing import Intervals, add_legend, create_panels, draw_intervals, label_axes, set_log_x, spans_decades, styles
+from .drawing import (
+    Intervals,
+    Styles,
+    add_legend,
+    create_panels,
+    draw_intervals,
+    label_axes,
+    set_log_x,
+    spans_decades,
+    styles_for,
+)
 from .setting import Setting
 
 MAX_ARMS = 28
@@ -40,9 +51,15 @@ def drawn_arms(setting: Setting) -> list[ArmAnalysis]:
 
 
 def all_figures(settings: Sequence[Setting]) -> dict[str, Figure]:
-    """A later setting's figures have its number in their names."""
-    figures = {"scale": scale_figure(settings[:_MAX_PANELS]), "across": across_figure(settings)}
-    drawn = {"loss_by_rate": lr_figure, "training": training_figure, "map": map_figure, "by_depth": depth_figure}
+    """An arm has one colour in all of them. A later setting's figures have its number in their names."""
+    style_of = styles_for(arm.name for setting in settings for arm in drawn_arms(setting))
+    figures = {"scale": scale_figure(settings[:_MAX_PANELS], style_of), "across": across_figure(settings, style_of)}
+    drawn: dict[str, Callable[[Setting], Figure | None]] = {
+        "loss_by_rate": partial(lr_figure, style_of=style_of),
+        "training": partial(training_figure, style_of=style_of),
+        "map": map_figure,
+        "by_depth": partial(depth_figure, style_of=style_of),
+    }
     for (name, draw), (number, setting) in itertools.product(drawn.items(), enumerate(settings[:_MAX_PANELS], 1)):
         figures[name + f"_{number}" * (number > 1)] = figure = draw(setting)
         if figure is not None and setting.title:
@@ -50,7 +67,7 @@ def all_figures(settings: Sequence[Setting]) -> dict[str, Figure]:
     return {name: figure for name, figure in figures.items() if figure is not None}
 
 
-def scale_figure(settings: Sequence[Setting]) -> Figure | None:
+def scale_figure(settings: Sequence[Setting], style_of: Styles) -> Figure | None:
     """Draws each arm's difference from the baseline against the run's length, with a panel for each setting."""
     panels: dict[str, Intervals] = {}
     for setting in settings:
@@ -58,10 +75,10 @@ def scale_figure(settings: Sequence[Setting]) -> Figure | None:
             found = {float(n): each for s, n in arm.lengths.items() if (each := setting.difference(arm, share=s))}
             if len(found) > 1 and arm in setting.designs:  # the control's would dwarf the others
                 panels.setdefault(setting.title, {})[arm.name] = found
-    return interval_figure(panels, "steps", "loss − the baseline's", has_zero=True)
+    return interval_figure(panels, style_of, "steps", "loss − the baseline's", has_zero=True)
 
 
-def across_figure(settings: Sequence[Setting]) -> Figure | None:
+def across_figure(settings: Sequence[Setting], style_of: Styles) -> Figure | None:
     """Draws each arm's loss against the last setting that is a number, with a panel for the others' values."""
     numbers = [{key: as_number(text) for key, text in setting.values.items()} for setting in settings]
     keys = [key for key in numbers[0] if all(isinstance(own.get(key), int | float) for own in numbers)]
@@ -72,13 +89,14 @@ def across_figure(settings: Sequence[Setting]) -> Figure | None:
             if arm in setting.designs and (loss := arm.mean()):
                 panels.setdefault(rest.title, {}).setdefault(arm.name, {})[float(own[keys[-1]])] = loss
     shown = {title: arms for title, arms in list(panels.items())[:_MAX_PANELS] if max(map(len, arms.values())) > 1}
-    return interval_figure(shown, keys[-1], "final validation loss") if shown else None
+    return interval_figure(shown, style_of, keys[-1], "final validation loss") if shown else None
 
 
-def interval_figure(panels: dict[str, Intervals], x: str, y: str, has_zero: bool = False) -> Figure | None:
+def interval_figure(
+    panels: dict[str, Intervals], style_of: Styles, x: str, y: str, has_zero: bool = False
+) -> Figure | None:
     if not panels:
         return None
-    style_of = dict(zip(dict.fromkeys(name for own in panels.values() for name in own), styles(), strict=False))
     figure, all_axes = create_panels(len(panels), height=3.0, width=5.5 if len(panels) == 1 else 4.2)
     lines: dict[str, Any] = {}
     for (title, arms), axes in zip(panels.items(), all_axes, strict=True):
@@ -91,7 +109,7 @@ def interval_figure(panels: dict[str, Intervals], x: str, y: str, has_zero: bool
     return figure
 
 
-def lr_figure(setting: Setting) -> Figure | None:
+def lr_figure(setting: Setting, style_of: Styles) -> Figure | None:
     """Draws a panel for each warmup, if there are several."""
     arms = drawn_arms(setting)
     warmups = sorted({warmup for arm in arms for warmup in arm.curves})
@@ -100,8 +118,7 @@ def lr_figure(setting: Setting) -> Figure | None:
         panels = {f"{w} warmup steps": {arm.name: arm.curves[w] for arm in arms if w in arm.curves} for w in warmups}
     if not arms:
         return None
-    names = list(dict.fromkeys(name for curves in panels.values() for name in curves))
-    style_of, lines = dict(zip(names, styles(), strict=False)), {}
+    lines = {}
     points = [p for curves in panels.values() for curve in curves.values() for p in curve.points if p.loss]
     losses = np.array([loss for point in points for loss in point.losses.values()])
     figure, all_axes = create_panels(len(panels), height=3.6, width=7.5 if len(panels) == 1 else 4.2)
@@ -131,26 +148,27 @@ def draw_curve(axes: Axes, points: Sequence[Point], style: dict[str, Any]) -> An
     return line
 
 
-def training_figure(setting: Setting) -> Figure | None:
+def training_figure(setting: Setting, style_of: Styles) -> Figure | None:
     """Draws each arm's training curves at its best setting: the median over the seeds, in a band of their range."""
-    tables = {}
+    tables, labels = {}, []
     for arm in drawn_arms(setting):
         point = arm.best
         folders = [result.folder for result in arm.scored or (point.results if point else ()) if result.folder]
         if point and (lines := [line for folder in folders for line in folder.read_metrics() if "train/loss" in line]):
             table = pd.DataFrame(lines, columns=["step", *_OVER_TIME], dtype=float)
             span = math.ceil(table.step.max() / _POINTS_OVER_TIME)
-            tables[f"{arm.name} (lr {point.lr:g})"] = table.groupby(table.step // span).agg(["median", "min", "max"])
+            tables[arm.name] = table.groupby(table.step // span).agg(["median", "min", "max"])
+            labels.append(f"{arm.name} (lr {point.lr:g})")
     if not tables:
         return None
     figure, panels = create_panels(len(_OVER_TIME), height=3.2, width=5.0)
     for (key, title), axes in zip(_OVER_TIME.items(), panels, strict=True):
-        for table, style in zip(tables.values(), styles(), strict=False):
-            steps, values = table["step", "median"], table[key]
+        for name, table in tables.items():
+            steps, values, style = table["step", "median"], table[key], style_of[name]
             axes.plot(steps, values["median"], **style)
             axes.fill_between(steps, values["min"], values["max"], color=style["color"], alpha=0.15, linewidth=0)
         label_axes(axes, "step", title)
-    add_legend(figure, list(tables), panels[0].lines)
+    add_legend(figure, labels, panels[0].lines)
     return figure
 
 
@@ -215,7 +233,7 @@ def _points_to_compare(arms: list[ArmAnalysis]) -> list[Point]:
     return min(shared, key=lambda points: sum(point.mean for point in points), default=own_best)
 
 
-def depth_figure(setting: Setting) -> Figure | None:
+def depth_figure(setting: Setting, style_of: Styles) -> Figure | None:
     """Draws the probes by block. The learning rate moves them all, so the arms share one if they can."""
     arms = drawn_arms(setting)
     best = {
@@ -231,8 +249,8 @@ def depth_figure(setting: Setting) -> Figure | None:
         return None
     figure, panels = create_panels(len(medians))
     for (probe, by_arm), axes in zip(medians.items(), panels, strict=True):
-        for values, style in zip(by_arm, styles(), strict=False):
-            axes.plot(values, marker="o", markersize=3, **style)
+        for arm, values in zip(arms, by_arm, strict=True):
+            axes.plot(values, marker="o", markersize=3, **style_of[arm.name])
         title = "gradient norm at initialisation" if probe == "grad_norm_init" else probe_title(probe)
         label_axes(axes, "block", title, may_be_log=probe != "attn_entropy")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -8,7 +8,23 @@ from ..runs.labels import label
 from .analysis import Analysis
 from .setting import Setting
 
+WEAK_RECIPE = "The recipe says little about the blocks, as the baseline is not clearly better than its control"
 _NAMED_IN_A_NOTE = 8
+
+
+def _recipe(settings: list[Setting]) -> str:
+    """Says what was trained, so that a table can stand alone."""
+    trials = [setting.baseline.typical for setting in settings if setting.baseline]
+    facts = [
+        [trial.record.config.get(key) for trial in trials] for key in ("model.name", "data.name", "train.batch_size")
+    ]
+    facts.append([trial.summary.steps for trial in trials])
+    if not all(own and all(own) for own in facts):
+        return ""
+    models, data, batch, steps = (" or ".join(map(str, dict.fromkeys(own))) for own in facts)
+    controls = "; ".join(dict.fromkeys(setting.control.name for setting in settings if setting.control))
+    control = f" The control ({controls}) is the baseline at its least depth." * bool(controls)
+    return f"The baseline is derived from {models}, and trains on {data} for {steps} steps of {batch} images.{control} "
 
 
 def method(settings: list[Setting]) -> str:
@@ -16,12 +32,16 @@ def method(settings: list[Setting]) -> str:
     is_compared = {setting.comparison is not None for setting in settings}
     chosen = ["was tuned on one seed, and is scored on others"] * (True in is_compared)
     chosen += ["is scored on each seed at the learning rate that is best on the others"] * (False in is_compared)
-    return (
+    return _recipe(settings) + (
         f"Each arm {'; or, in a sweep, it '.join(chosen)}. Figures are means over the seeds that did not fail, ± a 95% "
         "interval. Δ is paired by seed, and its interval is widened for the number of arms. A verdict is on the "
         "validation loss, and allows for luck in the tuning. The trend is that of Δ from the fork nearest a quarter "
         "of the run to its end. The speed-up is the baseline's steps to the arm's loss, over the arm's steps."
     )
+
+
+def set_aside(count: int) -> str:
+    return f"{count} trials of another length are left out; the command that ran them reports them again."
 
 
 def _listed(by_setting: dict[Setting, list[str]], all_arms: int) -> str:
@@ -45,7 +65,6 @@ def notes(analysis: Analysis) -> list[str]:
         is_old_fixup = results[0].has_superseded_fixup
         is_unpaired = arm.mean() and (baseline is None or setting.is_compared(arm)) and not setting.difference(arm)
         test_split = next((result.test["val_split"] for result in arm.scored if result.test), None)
-        told = setting.verdict(arm) if arm is setting.control else None
         holding = {
             "One seed only, so there is no interval and nothing can be told from noise": len(arm.scored) == 1,
             f"The best learning rate is the {arm.edge} tried, so a better one may lie beyond": arm.edge,
@@ -54,9 +73,7 @@ def notes(analysis: Analysis) -> list[str]:
             "The validation loss is well above the training loss, so an arm may win by overfitting less": (
                 len(setting.arms) > 1 and arm.overfits
             ),
-            "The baseline is not clearly better than this control, so the recipe says little about the blocks": (
-                told and told.word != "worse"
-            ),
+            WEAK_RECIPE: arm is setting.control and setting.control_keeps_up,
             "A learning rate below the largest stable one failed": (
                 not setting.comparison and any(curve.fails_below_stable for curve in arm.curves.values())
             ),
@@ -87,5 +104,5 @@ def notes(analysis: Analysis) -> list[str]:
     for result in analysis.refused_first:
         found.append(f"The first trial, {label(result.record.parameters)}, is refused, so the baseline is the next.")
     if analysis.set_aside:
-        found.append(f"{len(analysis.set_aside)} trials of another length are left out. Ask for it to report them.")
+        found.append(set_aside(len(analysis.set_aside)))
     return found

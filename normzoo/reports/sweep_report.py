@@ -65,7 +65,7 @@ class SweepReport:
         beside[page.with_suffix(".md")] = _markdown(
             self.title, self._headlines, [self.method, *self.notes], [*self._shown, *self._details]
         )
-        beside[page.with_suffix(".tex")] = latex_tables(self.analysis.settings, self.notes)
+        beside[page.with_suffix(".tex")] = latex_tables(self.analysis.settings, self.notes, self.title)
         beside |= {page.with_name(f"{page.stem}-{name}.pdf"): pdf(figure) for name, figure in self.figures.items()}
         write_report_files(page, self.page(), beside)
 

@@ -65,12 +65,16 @@ def format_stable_lr(curve: Curve) -> str:
     return f"{'≥ ' if curve.is_stable_throughout else ''}{curve.largest_stable_lr:g}"
 
 
+def format_range(low: float, high: float, tried: Sequence[float]) -> str:
+    """Marks an end where the grid cuts it off."""
+    ends = f"{'≤ ' * (low == min(tried))}{low:.3g}", f"{'≥ ' * (high == max(tried))}{high:.3g}"
+    return " to ".join(dict.fromkeys(ends))
+
+
 def format_usable_range(curve: Curve) -> str:
-    """Returns its ends, marked where the grid cuts it off."""
     if not curve.usable:
         return "none" if curve.best and curve.best.gain == 0 else ""
-    low, high, scored = curve.usable[0], curve.usable[-1], [point for point in curve.points if point.loss]
-    return f"{'≤ ' * (low is scored[0])}{low.lr:.3g} to {'≥ ' * (high is scored[-1])}{high.lr:.3g}"
+    return format_range(curve.usable[0].lr, curve.usable[-1].lr, [point.lr for point in curve.points if point.loss])
 
 
 def cost_cells(arm: ArmAnalysis) -> dict[str, str]:
@@ -150,10 +154,15 @@ def shown_tables(analysis: Analysis) -> list[Table]:
 def _readable(rows: list[Row], columns: Sequence[str]) -> list[dict[str, str]]:
     """Returns these columns of a CSV file's rows, after those that name the arm, with each interval by its mean."""
 
+    def interval(row: Row, column: str) -> Estimate | None:
+        return None if row[column] is None else Estimate(row[column], row[f"{column}_ci95"], 0)
+
     def text(row: Row, column: str) -> str:
-        if isinstance(value := row[column], float) and f"{column}_ci95" in row:
-            return format_interval(Estimate(value, row[f"{column}_ci95"], 0))
-        return format_number(value, ".4g" if isinstance(value, float) else "")
+        if column == "top1":
+            return format_percent(interval(row, column))
+        if column in ("loss", "difference"):
+            return format_interval(interval(row, column), like=interval(row, "loss") if column != "loss" else None)
+        return format_number(row[column], ".4g" if isinstance(row[column], float) else "")
 
     names = list(itertools.takewhile(lambda name: name not in (*columns, "name"), rows[0])) if rows else []
     return [{name.replace("_", " "): text(row, name) for name in (*names, *columns)} for row in rows]
@@ -179,7 +188,7 @@ def detail_tables(analysis: Analysis, rows: dict[str, list[Row]]) -> list[Table]
     ]
     refused = [{"trial": label(result.record.parameters), "why": result.problem or ""} for result in analysis.refused]
     tables = [
-        Table("Each length of run", lengths),
+        Table("Each length of run, at the learning rate of the longest", lengths),
         Table("Each warmup at its best learning rate", warmups),
         Table("Each learning rate", points),
         Table("Failed and unfinished trials", troubled),
