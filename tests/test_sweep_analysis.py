@@ -310,6 +310,18 @@ def test_a_report_replaces_an_earlier_one_unless_that_was_edited(cli):
     assert "report.md" in cli("report", "sweep", code=2)
 
 
+@pytest.mark.draws
+def test_a_report_leaves_no_figure_of_the_earlier_one_but_an_edited_or_renamed_one(cli):
+    for depth in (2, 3):
+        write_trials({name: {(0, 0.1): [1.0]} for name in "ab"}, out=f"sweep/{depth}", fixed={"model.depth": depth})
+    cli("report", "sweep/2", "sweep/3", "--out=paper/report.html")
+    shutil.copy("paper/report-loss_by_rate_2.pdf", "paper/report-kept.pdf")
+    Path("paper/report-map_2.pdf").write_text("edited")
+    cli("report", "sweep/2", "--out=paper/report.html")
+    left = {path.stem.removeprefix("report-") for path in Path("paper").glob("*.pdf")}
+    assert left == {"loss_by_rate", "map", "kept", "map_2"}
+
+
 def test_losses_are_drawn_against_a_setting_that_is_a_number():
     for place, (data, depth) in enumerate([("cifar10", 12), ("cifar10", 3), ("cifar100", 12), ("cifar100", 3)]):
         arms = {

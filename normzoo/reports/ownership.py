@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ..errors import UserError
@@ -17,8 +17,11 @@ def _hash(content: str | bytes) -> str:
     return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()[:16]
 
 
-def write_report_files(page: Path, html: str, beside: Mapping[Path, str | bytes]) -> None:
-    """Writes the page, with the hashes of the files `beside` it. If a file is not a report's, it only raises."""
+def write_report_files(page: Path, html: str, beside: Mapping[Path, str | bytes], lacking: Iterable[Path] = ()) -> None:
+    """Writes the page, with the hashes of the files `beside` it. If a file is not a report's, it only raises.
+
+    It removes the earlier report's files among those that this one is `lacking`, as they would pass for its own.
+    """
     earlier = page.read_text("utf-8", errors="replace") if page.exists() else ""
     listing, is_report = _LISTING.search(earlier), _PAGE_MARK in earlier
 
@@ -38,5 +41,8 @@ def write_report_files(page: Path, html: str, beside: Mapping[Path, str | bytes]
     page.parent.mkdir(parents=True, exist_ok=True)
     for path, content in beside.items():
         write_bytes(path, content.encode() if isinstance(content, str) else content)
+    for path in lacking if listing else ():
+        if path.is_file() and is_ours(path, b""):
+            path.unlink()
     hashes = " ".join(map(_hash, beside.values()))
     write_text(page, html.replace(_PAGE_MARK, f'\n<meta name="normzoo-files" content="{hashes}">{_PAGE_MARK}', 1))

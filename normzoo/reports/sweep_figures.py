@@ -1,10 +1,8 @@
 """A study's figures: differences by run length, losses by setting and learning rate, failures, and probes."""
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import matplotlib
@@ -50,19 +48,21 @@ def drawn_arms(setting: Setting) -> list[ArmAnalysis]:
     return [arm for arm in setting.arms if arm in scored[:MAX_ARMS]]
 
 
+def _names_in_setting(number: int) -> list[str]:
+    return [name + f"_{number}" * (number > 1) for name in ("loss_by_rate", "training", "by_depth", "map")]
+
+
+FIGURE_NAMES = ["scale", "across", *(name for n in range(1, _MAX_PANELS + 1) for name in _names_in_setting(n))]
+
+
 def all_figures(settings: Sequence[Setting]) -> dict[str, Figure]:
     """An arm has one colour in all of them. A later setting's figures have its number in their names."""
     style_of = styles_for(arm.name for setting in settings for arm in drawn_arms(setting))
     figures = {"scale": scale_figure(settings[:_MAX_PANELS], style_of), "across": across_figure(settings, style_of)}
-    drawn: dict[str, Callable[[Setting], Figure | None]] = {
-        "loss_by_rate": partial(lr_figure, style_of=style_of),
-        "training": partial(training_figure, style_of=style_of),
-        "map": map_figure,
-        "by_depth": partial(depth_figure, style_of=style_of),
-    }
-    for (name, draw), (number, setting) in itertools.product(drawn.items(), enumerate(settings[:_MAX_PANELS], 1)):
-        figures[name + f"_{number}" * (number > 1)] = figure = draw(setting)
-        if figure is not None and setting.title:
+    for number, setting in enumerate(settings[:_MAX_PANELS], 1):
+        drawn = [draw(setting, style_of) for draw in (lr_figure, training_figure, depth_figure)] + [map_figure(setting)]
+        figures |= zip(_names_in_setting(number), drawn, strict=True)
+        for figure in filter(None, drawn) if setting.title else ():
             figure.supxlabel(setting.title, fontsize=10, parse_math=False)
     return {name: figure for name, figure in figures.items() if figure is not None}
 

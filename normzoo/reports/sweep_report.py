@@ -16,7 +16,7 @@ from .frames import Row, to_csv
 from .latex import latex_tables
 from .ownership import write_report_files
 from .page import data_url, render
-from .sweep_figures import MAX_ARMS, all_figures
+from .sweep_figures import FIGURE_NAMES, MAX_ARMS, all_figures
 from .sweep_notes import method, notes
 from .sweep_records import block_records, records
 from .sweep_tables import Table, arm_table, detail_tables, shown_tables
@@ -66,8 +66,9 @@ class SweepReport:
             self.title, self._headlines, [self.method, *self.notes], [*self._shown, *self._details]
         )
         beside[page.with_suffix(".tex")] = latex_tables(self.analysis.settings, self.notes, self.title)
-        beside |= {page.with_name(f"{page.stem}-{name}.pdf"): pdf(figure) for name, figure in self.figures.items()}
-        write_report_files(page, self.page(), beside)
+        pdfs = {name: page.with_name(f"{page.stem}-{name}.pdf") for name in FIGURE_NAMES}
+        beside |= {pdfs[name]: pdf(figure) for name, figure in self.figures.items()}
+        write_report_files(page, self.page(), beside, lacking=set(pdfs.values()) - set(beside))
 
         for table in (*self._headlines, *self._shown):
             say(f"\n{table.title}:\n{text_table(table.header, table.cells)}")
