@@ -86,15 +86,13 @@ def _has_held(short: dict[str, Any], long: dict[str, Any]) -> bool:
 
 def longer() -> str:
     """Takes every design that got a verdict at the default length."""
-    found = _rows(read("longer-arms")) if (MEASURED / "longer-arms.csv").exists() else ()
-    later, rows = {(row["config"], row["name"]): row for row in found}, []
+    later, rows = {(row["config"], row["name"]): row for row in _rows(read("longer-arms"))}, []
     for short in _rows(read("designs-arms").query("verdict in ('better', 'worse') and not control")):
+        long = later[short["config"], short["name"]]
         row = {"Model": FAMILIES[short["config"]], "Design": short["name"]}
         row |= {"At 600 steps": _difference(short), "Predicted": f"{short['verdict']}, {short['trend']}"}
-        if long := later.get((short["config"], short["name"])):
-            row |= {"At 2,400": _difference(long), "Verdict": long["verdict"]}
-            row |= {"Held": "yes" if _has_held(short, long) else "**no**"}
-        rows.append(row)
+        row |= {"At 2,400": _difference(long), "Verdict": long["verdict"]}
+        rows.append(row | {"Held": "yes" if _has_held(short, long) else "**no**"})
     return markdown(rows)
 
 

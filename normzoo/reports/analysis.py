@@ -28,7 +28,7 @@ class Analysis:
         for result in results:
             if not result.record.is_set_aside:
                 studies.setdefault("" if as_one and not result.record.comparison else result.study, []).append(result)
-        self.name = ", ".join(dict.fromkeys(result.record.sweep for result in results if result.record.sweep))
+        self.name = ", ".join(dict.fromkeys(filter(None, (r.record.sweep for own in studies.values() for r in own))))
         self.settings: list[Setting] = []
         self.refused_first: list[Result] = []  # of the studies whose baseline would have been a refused arm
         is_found = baseline is None
