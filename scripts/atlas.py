@@ -167,4 +167,4 @@ def scale() -> Figure:
 
 
 BLOCKS: dict[str, Callable[[], str]] = {each.__name__: each for each in (readme, designs, longer)}
-FIGURES: dict[str, Callable[[], Figure]] = {each.__name__: each for each in (scale, warmup, width)}
+FIGURES: dict[str, Callable[[], Figure]] = {each.__name__: each for each in (scale, warmup, depth, width)}
